@@ -1,0 +1,1 @@
+"""Recursions over plain arrays. Nothing here knows about models."""

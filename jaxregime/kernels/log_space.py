@@ -1,0 +1,71 @@
+"""Forward-backward in log space: exact for any input and differentiable to any order, but slow."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from jaxregime.kernels.chain import Chain, Filtered, Smoothed, pick
+
+
+def _log_zero(like: Array) -> float:
+    """A finite stand-in for minus infinity, whose derivatives are not NaN."""
+    return float(jnp.finfo(like.dtype).min) / 16
+
+
+def _finite(x: Array) -> Array:
+    return jnp.maximum(x, _log_zero(x))
+
+
+def _forward(chain: Chain) -> tuple[Float[Array, " T"], Float[Array, "T K"]]:
+    log_transition = _finite(chain.log_transition)
+
+    def step(log_predicted: Array, row: tuple) -> tuple[Array, tuple[Array, Array]]:
+        log_evidence, restart, choice = row
+        log_joint = jnp.where(restart, 0, log_predicted) + log_evidence
+        log_filtered = _finite(jax.nn.log_softmax(log_joint))
+        log_next = jax.nn.logsumexp(log_filtered[:, None] + pick(log_transition, choice), axis=0)
+        return log_next, (jax.nn.logsumexp(log_joint), log_filtered)
+
+    rows = (_finite(chain.log_evidence), chain.restarts, chain.picks)
+    _, (log_predictive, log_filtered) = lax.scan(step, jnp.zeros_like(chain.log_initial), rows)
+    log_predictive = jnp.where(log_predictive < _log_zero(log_predictive) / 2, -jnp.inf, log_predictive)
+    return jnp.where(chain.valid, log_predictive, 0), log_filtered
+
+
+def run_filter(chain: Chain) -> Filtered:
+    log_predictive, log_filtered = _forward(chain)
+    return Filtered(log_predictive, jnp.exp(log_filtered))
+
+
+def run_smoother(chain: Chain) -> Smoothed:
+    log_predictive, log_filtered = _forward(chain)
+    log_transition = _finite(chain.log_transition)
+
+    def step(carry: tuple[Array, Array], row: tuple) -> tuple[tuple[Array, Array], Array]:
+        smoothed_next, moves = carry
+        log_now, end, choice = row
+        origin_given_next = jax.nn.softmax(log_now[:, None] + pick(log_transition, choice), axis=0)
+        pair = jnp.where(end, 0, origin_given_next * smoothed_next[None])
+        smoothed = jnp.where(end, jnp.exp(log_now), pair.sum(axis=1))
+        smoothed = smoothed / smoothed.sum()  # rounding would otherwise build up over a long series
+        return (smoothed, moves + pair if choice is None else moves.at[choice].add(pair)), smoothed
+
+    start = (jnp.zeros_like(chain.log_initial), jnp.zeros_like(log_transition))
+    (_, moves), smoothed = lax.scan(step, start, (log_filtered, chain.ends, chain.picks), reverse=True)
+    smoothed = jnp.where(chain.valid[:, None], smoothed, 0)
+    return Smoothed(log_predictive.sum(), jnp.exp(log_filtered), smoothed, moves)
+
+
+def sample_path(chain: Chain, key: PRNGKeyArray) -> Int[Array, " T"]:
+    """Draw one path of states from the posterior, last row first."""
+    _, log_filtered = _forward(chain)
+
+    def step(following: Array, row: tuple) -> tuple[Array, Array]:
+        perturbed, end, choice = row
+        log_move = jnp.where(end, 0, pick(chain.log_transition, choice)[:, following])
+        state = jnp.argmax(perturbed + log_move).astype(jnp.int32)
+        return state, state
+
+    perturbed = log_filtered + jax.random.gumbel(key, log_filtered.shape, log_filtered.dtype)
+    return lax.scan(step, jnp.int32(0), (perturbed, chain.ends, chain.picks), reverse=True)[1]
