@@ -1,16 +1,17 @@
 """Small array operations that must be exact at zero, precise on GPUs or quick on CPUs."""
 
-import functools
-import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax import Array
 from jax.typing import ArrayLike
+from jaxtyping import Array, Float
 
 # Up to this length, arithmetic written out term by term beats XLA's reductions and products.
 SHORT_AXIS = 8
+
+Term = TypeVar("Term")
 
 
 def contract(subscripts: str, *operands: ArrayLike) -> Array:
@@ -29,20 +30,48 @@ def safe_divide(x: ArrayLike, y: ArrayLike) -> Array:
     return x / jnp.where(jnp.asarray(y) == 0, 1, y)
 
 
-def _fold(combine: Callable[[Array, Array], Array], reduce: Callable[..., Array], x: Array) -> Array:
+def combine_all(combine: Callable[[Term, Term], Term], terms: Sequence[Term]) -> Term:
+    """Combine terms in pairs, so that few operations wait for each other."""
+    if len(terms) == 1:
+        return terms[0]
+    half = len(terms) // 2
+    return combine(combine_all(combine, terms[:half]), combine_all(combine, terms[half:]))
+
+
+def add_all(terms: Sequence[Array]) -> Array:
+    return combine_all(jnp.add, terms)
+
+
+def _reduce_row(combine: Callable[[Array, Array], Array], reduce: Callable[..., Array], x: Array) -> Array:
     if not 0 < x.shape[-1] <= SHORT_AXIS:
         return reduce(x, axis=-1)
-    return functools.reduce(combine, jnp.unstack(x, axis=-1))
+    return combine_all(combine, [x[..., i] for i in range(x.shape[-1])])
 
 
 def row_sum(x: Array) -> Array:
     """The sum over the last axis."""
-    return _fold(operator.add, jnp.sum, x)
+    return _reduce_row(jnp.add, jnp.sum, x)
 
 
 def row_max(x: Array) -> Array:
     """The maximum over the last axis."""
-    return _fold(jnp.maximum, jnp.max, x)
+    return _reduce_row(jnp.maximum, jnp.max, x)
+
+
+def long_sum(x: Float[Array, "*rest T"]) -> Float[Array, "*rest"]:
+    """The sum over a long last axis. Adding slices first lets XLA fuse the terms instead of storing them."""
+    for _ in range(2):
+        length = x.shape[-1] // SHORT_AXIS
+        if length >= SHORT_AXIS and x.shape[-1] % SHORT_AXIS == 0:
+            x = add_all([x[..., i * length : (i + 1) * length] for i in range(SHORT_AXIS)])
+    return x.sum(axis=-1)
+
+
+def cross_sum(left: Float[Array, "T I"], right: Float[Array, "T J"]) -> Float[Array, "I J"]:
+    """The sum over rows of outer products."""
+    if left.shape[1] * right.shape[1] <= 2 * SHORT_AXIS:
+        return long_sum(left.T[:, None] * right.T[None])
+    return contract("ti,tj->ij", left, right)
 
 
 def normalise(weights: Array) -> Array:
@@ -53,3 +82,20 @@ def normalise(weights: Array) -> Array:
 def finite_shift(largest: Array) -> Array:
     """A constant to subtract before `exp`, also where every entry is minus infinity."""
     return jax.lax.stop_gradient(jnp.where(jnp.isneginf(largest), 0, largest))
+
+
+def log_sum_exp(x: Array) -> Array:
+    """`logsumexp` over the last axis, with finite derivatives where every entry is minus infinity."""
+    shift = finite_shift(row_max(x))
+    return shift + safe_log(row_sum(jnp.exp(x - shift[..., None])))
+
+
+def softmax(x: Array) -> Array:
+    """`softmax` over the last axis, and zeros where every entry is minus infinity."""
+    return normalise(jnp.exp(x - finite_shift(row_max(x))[..., None]))
+
+
+def draw_level(uniform: Float[Array, "*rest"], probs: Float[Array, "*rest L"]) -> Array:
+    """The level at which the distribution function passes a uniform draw."""
+    cumulative = jnp.cumsum(probs, axis=-1)
+    return jnp.sum(cumulative <= uniform[..., None] * cumulative[..., -1:], axis=-1, dtype=jnp.int32)

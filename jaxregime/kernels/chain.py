@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 
@@ -49,6 +50,15 @@ def pick(transition: Float[Array, "*Z K K"], choice: Int[Array, "*rows"] | None)
     if choice is None:
         return transition
     return transition.at[choice].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def pick_rows(transition: Float[Array, "*Z K K"], choice: Int[Array, ""] | None) -> list[Float[Array, " K"]]:
+    """`pick`, a row at a time, which spares a loop from copying the matrix at each step."""
+    states = transition.shape[-1]
+    if choice is None:
+        return [transition[i] for i in range(states)]
+    starts = [(choice, jnp.int32(i), jnp.int32(0)) for i in range(states)]
+    return [lax.dynamic_slice(transition, at, (1, 1, states), allow_negative_indices=False)[0, 0] for at in starts]
 
 
 class Filtered(NamedTuple):

@@ -1,0 +1,67 @@
+"""How a recursion is handed to XLA. Nothing here changes a result."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.custom_batching import custom_vmap
+from jax.experimental.xla_metadata import set_xla_metadata
+
+# Beyond this a step is one matrix product, and long enough that dispatching it costs little.
+MOST_UNROLLED_STATES = 64
+
+
+def on_cpu() -> bool:
+    return jax.default_backend() == "cpu"
+
+
+def single_kernel(loop: Callable[..., Any], *, states: int) -> Callable[..., Any]:
+    """Have XLA compile a loop whole on a CPU, instead of dispatching each operation of each step.
+
+    XLA does so itself only for tiny bodies. The loop must hold no large reduction and must not be vmapped.
+    """
+
+    @functools.wraps(loop)
+    def run(*arrays: Any) -> Any:
+        if states > MOST_UNROLLED_STATES or not on_cpu():
+            return loop(*arrays)
+        return set_xla_metadata(jax.jit(loop)(*arrays), xla_cpu_small_call="true", inlineable="false")
+
+    return run
+
+
+def _broadcast(size: int, batched: Any, arrays: Any) -> Any:
+    return jax.tree.map(lambda has, x: x if has else jnp.broadcast_to(x, (size, *x.shape)), batched, arrays)
+
+
+def in_turn_on_cpu(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Under `vmap` on a CPU, run members in turn, so that branches and loops stay real."""
+    sequential = jax.custom_batching.sequential_vmap(function)
+    return lambda *arrays: sequential(*arrays) if on_cpu() else function(*arrays)
+
+
+def with_fallback(fast: Callable[..., tuple[Any, Array]], exact: Callable[..., Any]) -> Callable[..., Any]:
+    """Return what `fast` gives if it vouches for it, and otherwise what `exact` gives.
+
+    A vmapped `cond` runs both branches. Here a batch takes one branch together.
+    """
+
+    def choose(*arrays: Any) -> Any:
+        result, trusted = fast(*arrays)
+        return lax.cond(trusted.all(), lambda: result, lambda: exact(*arrays))
+
+    together = custom_vmap(choose)
+
+    @together.def_vmap
+    def batch(size: int, batched: list, *arrays: Any) -> tuple[Any, Any]:
+        members = _broadcast(size, tuple(batched), arrays)
+        if on_cpu():
+            result = lax.map(lambda member: together(*member), members)
+        else:
+            result = with_fallback(jax.vmap(fast), jax.vmap(exact))(*members)
+        return result, jax.tree.map(lambda _: True, result)
+
+    return together

@@ -1,0 +1,63 @@
+"""The most probable path of states."""
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from jaxregime.kernels.arithmetic import combine_all
+from jaxregime.kernels.chain import Chain, pick, pick_rows
+from jaxregime.kernels.execution import MOST_UNROLLED_STATES, in_turn_on_cpu, single_kernel
+
+
+def _best_scores(chain: Chain) -> Float[Array, "T K"]:
+    """The log probability of the best path into each state at each row, up to a constant per row."""
+    states = len(chain.log_initial)
+
+    def loop(log_transition: Array, rows: tuple) -> Array:
+        def step(arriving: Array, row: tuple) -> tuple[Array, Array]:
+            log_evidence, end, choice = row
+            score = arriving + log_evidence
+            if states <= MOST_UNROLLED_STATES:
+                origins = [score[i] for i in range(states)]
+                moves = zip(origins, pick_rows(log_transition, choice), strict=True)
+                leaving = combine_all(jnp.maximum, [origin + move for origin, move in moves])
+                best = combine_all(jnp.maximum, origins)
+            else:
+                leaving, best = (score[:, None] + pick(log_transition, choice)).max(axis=0), score.max()
+            # Unshifted scores would grow until float32 could not tell paths apart.
+            return jnp.where(end, 0, leaving - best), arriving
+
+        return lax.scan(step, jnp.zeros(states, log_transition.dtype), rows)[1]
+
+    rows = (chain.log_evidence, chain.ends, chain.picks)
+    return single_kernel(loop, states=states)(chain.log_transition, rows) + chain.log_evidence
+
+
+def follow(pointers: Int[Array, "T K"], *, reverse: bool) -> Int[Array, " T"]:
+    """The path on which `pointers[t, k]` is the state at row t when the one visited before was k."""
+
+    def step(previous: Array, row: Array) -> tuple[Array, Array]:
+        state = lax.dynamic_index_in_dim(row, previous, keepdims=False, allow_negative_indices=False)
+        return state, state
+
+    return lax.scan(step, jnp.int32(0), pointers, reverse=reverse)[1]
+
+
+def _better(left: tuple[Array, Array], right: tuple[Array, Array]) -> tuple[Array, Array]:
+    wins = right[0] > left[0]
+    return jnp.where(wins, right[0], left[0]), jnp.where(wins, right[1], left[1])
+
+
+@in_turn_on_cpu
+def viterbi(chain: Chain) -> Int[Array, " T"]:
+    """Ties go to the lower state."""
+    scores = _best_scores(chain)
+    states = scores.shape[1]
+
+    def through(origin: int) -> tuple[Array, Array]:
+        log_move = pick(chain.log_transition[..., origin, :], chain.picks)
+        log_move = jnp.where(chain.ends[:, None], 0, log_move.reshape(-1, states))
+        return scores[:, origin, None] + log_move, jnp.int32(origin)
+
+    _, pointers = combine_all(_better, [through(origin) for origin in range(states)])
+    return follow(jnp.broadcast_to(pointers, scores.shape), reverse=True)
