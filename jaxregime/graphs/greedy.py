@@ -9,8 +9,8 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxregime.graphs.dag import EdgeRules, reachability
 
-# (child, its parents, candidates) -> the gain from adding or removing each candidate as a parent
-ToggleGains = Callable[[Int[Array, ""], Bool[Array, " N"], Bool[Array, " N"]], Float[Array, " N"]]
+# The score of a child with the given parents.
+LocalScore = Callable[[Int[Array, ""], Bool[Array, " N"]], Float[Array, ""]]
 
 
 class _Search(NamedTuple):
@@ -22,8 +22,22 @@ class _Search(NamedTuple):
     done: Bool[Array, ""]
 
 
+def _toggle_gains(
+    score: LocalScore, child: Array, parents: Bool[Array, " N"], candidates: Bool[Array, " N"], zero: Array
+) -> Float[Array, " N"]:
+    """The gain from adding or removing each candidate as a parent."""
+    nodes = jnp.arange(len(parents))
+
+    def toggled(node: Array) -> Array:
+        changed = parents ^ (nodes == node) & (node != child)
+        return lax.cond(candidates[node] | (node == child), lambda: score(child, changed), lambda: zero)
+
+    scores = lax.map(toggled, nodes)
+    return scores - scores[child]
+
+
 def greedy_search(
-    toggle_gains: ToggleGains, rules: EdgeRules, max_parents: int, least_gain: Float[Array, ""]
+    score: LocalScore, rules: EdgeRules, max_parents: int, least_gain: Float[Array, ""]
 ) -> Bool[Array, "N N"]:
     """Search from the required edges. A change must gain more than `least_gain`, which covers rounding."""
     nodes = len(rules.required)
@@ -38,7 +52,8 @@ def greedy_search(
     def rescore(search: _Search) -> _Search:
         child = search.stale.argmax()
         candidates = addable(search) | removable(search)
-        gains = toggle_gains(child, search.adjacency[:, child], candidates[:, child])
+        parents, zero = search.adjacency[:, child], jnp.zeros_like(least_gain)
+        gains = _toggle_gains(score, child, parents, candidates[:, child], zero)
         return search._replace(gains=search.gains.at[:, child].set(gains), stale=search.stale.at[child].set(False))
 
     def change(search: _Search) -> _Search:

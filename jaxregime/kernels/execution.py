@@ -12,6 +12,7 @@ from jax.experimental.xla_metadata import set_xla_metadata
 
 # Beyond this a step is one matrix product, and long enough that dispatching it costs little.
 MOST_UNROLLED_STATES = 64
+MOST_CELLS_AT_ONCE = 2**22
 
 
 def on_cpu() -> bool:
@@ -31,6 +32,13 @@ def single_kernel(loop: Callable[..., Any], *, states: int) -> Callable[..., Any
         return set_xla_metadata(jax.jit(loop)(*arrays), xla_cpu_small_call="true", inlineable="false")
 
     return run
+
+
+def map_within_memory(function: Callable[[Any], Any], members: Any, *, cells_each: int) -> Any:
+    """`vmap` if the members' working arrays are small together, and otherwise one member at a time."""
+    if len(jax.tree.leaves(members)[0]) * cells_each <= MOST_CELLS_AT_ONCE:
+        return jax.vmap(function)(members)
+    return lax.map(function, members)
 
 
 def _broadcast(size: int, batched: Any, arrays: Any) -> Any:

@@ -1,0 +1,1 @@
+"""How a row depends on its regime: a file per family."""

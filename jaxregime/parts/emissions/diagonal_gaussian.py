@@ -1,0 +1,80 @@
+"""Normal columns that are independent within a regime."""
+
+import math
+from typing import Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from jaxregime.kernels.arithmetic import long_sum, row_sum, safe_divide
+from jaxregime.kernels.execution import map_within_memory
+from jaxregime.parts.base import as_floats
+from jaxregime.parts.emissions.base import AbstractEmission, Marginals, Weights
+from jaxregime.parts.prior import Prior
+from jaxregime.parts.series import Row, Series
+from jaxregime.parts.supports import Positive, Real
+
+
+def collapsed(variances: Float[Array, "K C"], prior: Prior) -> Array:
+    """Without a prior the likelihood is unbounded, and a variance at rounding error is a failed fit."""
+    return (variances < 100 * jnp.finfo(variances.dtype).eps * prior.noise_variance[None]) & (prior.variance == 0)
+
+
+class DiagonalGaussian(AbstractEmission):
+    means: Float[Array, "K C"] = eqx.field(converter=as_floats)
+    variances: Float[Array, "K C"] = eqx.field(converter=as_floats)
+
+    def __check_init__(self) -> None:
+        if self.means.ndim != 2 or self.variances.shape != self.means.shape:
+            raise ValueError(
+                "Means and variances take the shape [regimes, columns]; "
+                f"got {self.means.shape} and {self.variances.shape}."
+            )
+
+    @property
+    def regimes(self) -> int:
+        return len(self.means)
+
+    @property
+    def width(self) -> int:
+        return self.means.shape[1]
+
+    def log_prob(self, series: Series) -> Float[Array, "T K"]:
+        def in_regime(parameters: tuple[Array, Array, Array]) -> Float[Array, " T"]:
+            mean, precision, log_constant = (x[None] for x in parameters)
+            terms = log_constant + precision * (series.values - mean) ** 2
+            return -0.5 * row_sum(jnp.where(series.observed, terms, 0))
+
+        parameters = (self.means, 1 / self.variances, jnp.log(2 * math.pi * self.variances))
+        return map_within_memory(in_regime, parameters, cells_each=series.values.size).T
+
+    def sample(self, key: PRNGKeyArray, regime: Int[Array, ""]) -> Row:
+        noise = jax.random.normal(key, (self.width,), self.means.dtype)
+        return Row(self.means[regime] + jnp.sqrt(self.variances[regime]) * noise, jnp.zeros(0, jnp.int32))
+
+    def marginals(self) -> Marginals:
+        return Marginals(self.means, self.variances)
+
+    def maximise(self, series: Series, weights: Weights, prior: Prior, search: Array | bool) -> Self:
+        columns = series.values.T
+
+        def in_regime(weight: Float[Array, " T"]) -> tuple[Array, Array]:
+            weight = weight[None] if series.value_gaps is None else weight[None] * series.observed.T
+            total = long_sum(weight)
+            mean = safe_divide(long_sum(weight * columns), total)
+            # A second pass, since raw moments cancel when regimes lie far apart.
+            scatter = long_sum(weight * (columns - mean[:, None]) ** 2)
+            variance = (scatter + prior.variance * prior.noise_variance) / (total + prior.variance)
+            return mean, jnp.where(total > 0, variance, prior.noise_variance)
+
+        means, variances = map_within_memory(in_regime, weights.regimes.T, cells_each=columns.size)
+        return self.replace(means=means, variances=jnp.where(collapsed(variances, prior), jnp.nan, variances))
+
+    def log_prior(self, prior: Prior) -> Float[Array, ""]:
+        ratio = prior.noise_variance[None] / self.variances
+        return 0.5 * prior.variance * jnp.sum(jnp.log(ratio) - ratio + 1)
+
+    def supports(self) -> Self:
+        return self.replace(means=Real(), variances=Positive())

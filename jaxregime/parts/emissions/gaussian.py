@@ -1,0 +1,140 @@
+"""Normal columns with a full covariance matrix in each regime."""
+
+import math
+from collections.abc import Callable
+from typing import Any, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax.scipy.linalg import cho_solve, solve_triangular
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from jaxregime.kernels.arithmetic import contract, cross_sum, row_sum, safe_divide
+from jaxregime.kernels.execution import MOST_CELLS_AT_ONCE, map_within_memory
+from jaxregime.parts.base import as_floats
+from jaxregime.parts.emissions.base import AbstractEmission, Marginals, Weights
+from jaxregime.parts.emissions.diagonal_gaussian import collapsed
+from jaxregime.parts.prior import Prior
+from jaxregime.parts.series import Row, Series
+from jaxregime.parts.supports import Covariance, Real
+
+
+def _inverse_factor(covariance: Float[Array, "C C"]) -> Float[Array, "C C"]:
+    identity = jnp.eye(len(covariance), dtype=covariance.dtype)
+    return solve_triangular(jnp.linalg.cholesky(covariance), identity, lower=True)
+
+
+def _observed_factor(covariance: Float[Array, "C C"], observed: Bool[Array, " C"]) -> Float[Array, "C C"]:
+    """The Cholesky factor of the observed block, with the identity in place of the rest."""
+    identity = jnp.eye(len(covariance), dtype=covariance.dtype)
+    return jnp.linalg.cholesky(jnp.where(observed[:, None] & observed[None], covariance, identity))
+
+
+def _over_gap_rows(function: Callable[..., tuple[Array, Any]], series: Series, *arrays: Array) -> tuple[Array, Any]:
+    """Apply `function(observed, *rows)` to each row with a gap. Stack one result and add up the other."""
+    assert series.value_gaps is not None
+    observed, rows = series.value_gaps
+    block = math.gcd(len(rows), 2 ** (MOST_CELLS_AT_ONCE // observed.shape[1] ** 2).bit_length())
+
+    def in_block(rows: Int[Array, " block"]) -> tuple[Array, Any]:
+        taken = [jnp.take(x, rows, axis=0, fill_value=0) for x in (observed, *arrays)]
+        stacked, terms = jax.vmap(function)(*taken)
+        return stacked, jax.tree.map(lambda x: x.sum(axis=0), terms)
+
+    stacked, sums = jax.lax.map(in_block, rows.reshape(-1, block))
+    return stacked.reshape(len(rows), *stacked.shape[2:]), jax.tree.map(lambda x: x.sum(axis=0), sums)
+
+
+def _log_density(series: Series, mean: Float[Array, " C"], covariance: Float[Array, "C C"]) -> Array:
+    residuals, whiten = series.values - mean[None], _inverse_factor(covariance)
+    distance = row_sum(contract("tj,ij->ti", residuals, whiten) ** 2)
+    density = jnp.log(jnp.diagonal(whiten)).sum() - 0.5 * (distance + len(mean) * math.log(2 * math.pi))
+    if series.value_gaps is None:
+        return density
+
+    def marginal(observed: Array, residual: Array) -> tuple[Array, None]:
+        factor = _observed_factor(covariance, observed)
+        white = solve_triangular(factor, jnp.where(observed, residual, 0), lower=True)
+        terms = jnp.log(jnp.diagonal(factor)) + 0.5 * (white**2 + math.log(2 * math.pi))
+        return -jnp.where(observed, terms, 0).sum(), None
+
+    return density.at[series.value_gaps.rows].set(_over_gap_rows(marginal, series, residuals)[0], mode="drop")
+
+
+def _fill_gaps(series: Series, weight: Array, mean: Array, covariance: Array) -> tuple[Array, Array]:
+    """The values with each gap's conditional mean, and the weighted sum of conditional covariances."""
+    if series.value_gaps is None:
+        return series.values, jnp.zeros_like(covariance)
+
+    def conditional(observed: Array, values: Array, weight: Array) -> tuple[Array, Array]:
+        known = jnp.where(observed[:, None], covariance, 0)
+        slopes = cho_solve((_observed_factor(covariance, observed), True), known)
+        filled = jnp.where(observed, values, mean + contract("i,ij->j", values - mean, slopes))
+        left = covariance - contract("ij,ik->jk", known, slopes)
+        return filled, jnp.where(observed[:, None] | observed[None], 0, weight * left)
+
+    filled, uncertainty = _over_gap_rows(conditional, series, series.values, weight)
+    return series.values.at[series.value_gaps.rows].set(filled, mode="drop"), uncertainty
+
+
+class Gaussian(AbstractEmission):
+    means: Float[Array, "K C"] = eqx.field(converter=as_floats)
+    covariances: Float[Array, "K C C"] = eqx.field(converter=as_floats)
+
+    def __check_init__(self) -> None:
+        if self.means.ndim != 2 or self.covariances.shape != (*self.means.shape, self.width):
+            raise ValueError(
+                "Means and covariances take the shapes [regimes, columns] and [regimes, columns, columns]; "
+                f"got {self.means.shape} and {self.covariances.shape}."
+            )
+
+    @property
+    def regimes(self) -> int:
+        return len(self.means)
+
+    @property
+    def width(self) -> int:
+        return self.means.shape[1]
+
+    def _cells_each(self, series: Series) -> int:
+        return series.values.size * (1 if series.value_gaps is None else self.width)
+
+    def log_prob(self, series: Series) -> Float[Array, "T K"]:
+        parameters = (self.means, self.covariances)
+        return map_within_memory(lambda p: _log_density(series, *p), parameters, cells_each=self._cells_each(series)).T
+
+    def sample(self, key: PRNGKeyArray, regime: Int[Array, ""]) -> Row:
+        noise = jax.random.normal(key, (self.width,), self.means.dtype)
+        factor = jnp.linalg.cholesky(self.covariances)[regime]
+        return Row(self.means[regime] + row_sum(factor * noise[None]), jnp.zeros(0, jnp.int32))
+
+    def marginals(self) -> Marginals:
+        return Marginals(self.means, jnp.diagonal(self.covariances, axis1=1, axis2=2))
+
+    def maximise(self, series: Series, weights: Weights, prior: Prior, search: Array | bool) -> Self:
+        noise = jnp.diag(prior.noise_variance)
+
+        def in_regime(given: tuple[Array, Array, Array]) -> tuple[Array, Array]:
+            weight = given[0]
+            values, uncertainty = _fill_gaps(series, *given)
+            total = weight.sum()
+            mean = safe_divide(cross_sum(weight[:, None], values)[0], total)
+            residuals = values - mean[None]
+            scatter = cross_sum(weight[:, None] * residuals, residuals) + uncertainty
+            covariance = ((scatter + scatter.T) / 2 + prior.variance * noise) / (total + prior.variance)
+            return mean, jnp.where(total > 0, covariance, noise)
+
+        given = (weights.regimes.T, self.means, self.covariances)
+        means, covariances = map_within_memory(in_regime, given, cells_each=self._cells_each(series))
+        unexplained = jnp.diagonal(jnp.linalg.cholesky(covariances), axis1=1, axis2=2) ** 2
+        failed = collapsed(unexplained, prior).any()
+        return self.replace(means=means, covariances=jnp.where(failed, jnp.nan, covariances))
+
+    def log_prior(self, prior: Prior) -> Float[Array, ""]:
+        ratio = jax.vmap(_inverse_factor)(self.covariances) ** 2 * prior.noise_variance[None, None]
+        log_determinant = jnp.log(jnp.diagonal(ratio, axis1=1, axis2=2)).sum()
+        return 0.5 * prior.variance * (log_determinant - ratio.sum() + self.means.size)
+
+    def supports(self) -> Self:
+        return self.replace(means=Real(), covariances=Covariance())

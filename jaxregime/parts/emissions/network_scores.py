@@ -1,0 +1,134 @@
+"""How well a graph explains weighted rows of levels, and the search for a better one."""
+
+import functools
+from typing import Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.scipy.special import xlogy
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxregime.graphs.dag import EdgeRules
+from jaxregime.graphs.exact import exact_search, members
+from jaxregime.graphs.families import family_cells, joint_index
+from jaxregime.graphs.greedy import greedy_search
+from jaxregime.kernels.arithmetic import contract
+from jaxregime.kernels.special import log_gamma
+
+Score = Literal["bd", "bic"]
+
+
+class Scorer(NamedTuple):
+    """A family's score is the sum of `term` over its table's cells, less that over its rows, less `cost`."""
+
+    score: Score
+    pseudo_count: float
+    cardinalities: Int[Array, " N"]
+    levels: int
+    rows: Float[Array, ""]
+
+    def term(self, counts: Array, cells: Array | int = 1) -> Array:
+        """It is zero for a count of zero, so padding needs no mask."""
+        alpha = self.pseudo_count * jnp.asarray(cells, counts.dtype)
+        integral = log_gamma if self.score == "bd" else lambda x: xlogy(x, x)
+        return jnp.where(counts == 0, 0, integral(counts + alpha) - integral(alpha))
+
+    def cost(self, child_levels: Int[Array, "*shape"], parents: Bool[Array, "*shape N"]) -> Array | float:
+        """BIC's price for the parameters that the parents add."""
+        if self.score == "bd":
+            return 0.0
+        table_rows = jnp.where(parents, self.cardinalities.astype(self.rows.dtype), 1).prod(axis=-1)
+        return 0.5 * jnp.log(self.rows) * (child_levels - 1) * (table_rows - 1)
+
+    @property
+    def rounding(self) -> Float[Array, ""]:
+        """Scores closer than this are tied."""
+        return jnp.finfo(self.rows.dtype).eps * self.rows * jnp.log(self.rows + 2) + 1e-7
+
+
+def _along_each_axis(matrix: np.ndarray, tensor: Float[Array, "B cells"], axes: int) -> Float[Array, "B _"]:
+    """Multiply each axis of flattened tensors by `matrix`, two axes at a time where they are short."""
+    step = 2 if matrix.shape[1] <= 8 else 1
+    for done in range(0, axes, step):
+        factor = functools.reduce(np.kron, [matrix] * min(step, axes - done)).astype(tensor.dtype)
+        grouped = tensor.reshape(len(tensor), factor.shape[1], -1)
+        tensor = contract("bir,ji->brj", grouped, factor).reshape(len(tensor), -1)
+    return tensor
+
+
+def _all_scores(scorer: Scorer, joint: Float[Array, "K J"]) -> Float[Array, "K N S"]:
+    """Every child's score with every set of parents, from the joint counts."""
+    nodes, levels, regimes = len(scorer.cardinalities), scorer.levels, len(joint)
+    # An extra level on each axis holds the sum over it, which puts every marginal table in one array.
+    margins = _along_each_axis(np.vstack([np.eye(levels), np.ones(levels)]), joint, nodes)
+    absent_or_present = np.array([[0] * levels + [1], [1] * levels + [0]])
+    by_family = _along_each_axis(absent_or_present, scorer.term(margins), nodes)
+
+    summed = [margins.reshape(regimes, -1, levels + 1, (levels + 1) ** child)[:, :, -1] for child in range(nodes)]
+    row_counts = jnp.stack([x.reshape(regimes, -1) for x in summed], axis=1)
+    row_terms = scorer.term(row_counts, scorer.cardinalities[None, :, None]).reshape(regimes * nodes, -1)
+    by_parents = _along_each_axis(absent_or_present, row_terms, nodes - 1).reshape(regimes, nodes, -1)
+
+    sets, children = np.arange(2**nodes)[None], np.arange(nodes)[:, None]
+    child_dropped = sets & ((1 << children) - 1) | sets >> (children + 1) << children
+    scores = by_family[:, sets | 1 << children] - by_parents[:, children, child_dropped]
+    return scores - scorer.cost(scorer.cardinalities[:, None], jnp.asarray(members(nodes))[None])
+
+
+def _keep_unless_better(
+    scorer: Scorer, rules: EdgeRules, graphs: Bool[Array, "2 N N"], scores: Float[Array, "2 N"]
+) -> Bool[Array, "N N"]:
+    current, found = graphs
+    breaks_rules = jnp.where(current, rules.forbidden, rules.required).any()
+    return jnp.where(breaks_rules | (jnp.sum(scores[1] - scores[0]) > scorer.rounding), found, current)
+
+
+def search_exactly(
+    scorer: Scorer,
+    columns: Int[Array, "N M"],
+    weights: Float[Array, "K M"],
+    adjacency: Bool[Array, "K N N"],
+    rules: EdgeRules,
+    max_parents: int,
+) -> Bool[Array, "K N N"]:
+    nodes = len(columns)
+    joint = jax.ops.segment_sum(weights.T, joint_index(columns, scorer.levels), scorer.levels**nodes).T
+
+    def in_regime(scores: Float[Array, "N S"], current: Bool[Array, "N N"]) -> Bool[Array, "N N"]:
+        # Rounding breaks ties between equivalent graphs, and it differs between batch layouts.
+        coarse = jnp.round((scores - scores[:, :1]) / scorer.rounding)
+        graphs = jnp.stack([current, exact_search(coarse, rules, max_parents)])
+        sets = jnp.sum(graphs * (1 << np.arange(nodes, dtype=np.int32))[None, :, None], axis=1)
+        return _keep_unless_better(scorer, rules, graphs, scores[np.arange(nodes)[None], sets])
+
+    return jax.vmap(in_regime)(_all_scores(scorer, joint), adjacency)
+
+
+def search_greedily(
+    scorer: Scorer,
+    columns: Int[Array, "N M"],
+    weights: Float[Array, "K M"],
+    adjacency: Bool[Array, "K N N"],
+    rules: EdgeRules,
+    max_parents: int,
+) -> Bool[Array, "K N N"]:
+    nodes, levels = len(columns), scorer.levels
+
+    def in_regime(given: tuple[Float[Array, " M"], Bool[Array, "N N"]]) -> Bool[Array, "N N"]:
+        weight, current = given
+
+        def score(child: Array, parents: Bool[Array, " N"]) -> Float[Array, ""]:
+            cells = family_cells(columns, child, parents, levels, max_parents)
+            counts = jax.ops.segment_sum(weight, cells, levels ** (max_parents + 1)).reshape(-1, levels)
+            child_levels = scorer.cardinalities[child]
+            fit = scorer.term(counts).sum() - scorer.term(counts.sum(axis=1), child_levels).sum()
+            return fit - scorer.cost(child_levels, parents)
+
+        graphs = jnp.stack([current, greedy_search(score, rules, max_parents, scorer.rounding)])
+        families = (jnp.tile(jnp.arange(nodes), 2), graphs.mT.reshape(-1, nodes))
+        scores = lax.map(lambda family: score(*family), families).reshape(2, nodes)
+        return _keep_unless_better(scorer, rules, graphs, scores)
+
+    return lax.map(in_regime, (weights, adjacency))
