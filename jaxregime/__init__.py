@@ -1,0 +1,61 @@
+"""Find regimes in time series."""
+
+from jaxregime.kernels.forward_backward import forward_backward
+from jaxregime.learn.loop import Status, em
+from jaxregime.learn.starts import draw_start
+from jaxregime.model.forecasting import forecast
+from jaxregime.model.inference import filter_regimes, log_likelihood, sample_path, smooth_regimes, viterbi
+from jaxregime.model.observations import make_series
+from jaxregime.model.regime_model import RegimeModel
+from jaxregime.model.simulation import simulate
+from jaxregime.parts.emissions.categorical import Categorical
+from jaxregime.parts.emissions.diagonal_gaussian import DiagonalGaussian
+from jaxregime.parts.emissions.gaussian import Gaussian
+from jaxregime.parts.emissions.network import Network
+from jaxregime.parts.emissions.product import Product
+from jaxregime.parts.initial import FixedStart, FreeStart, StationaryStart
+from jaxregime.parts.prior import Prior
+from jaxregime.parts.transitions import ConstantTransition, DrivenTransition
+from jaxregime.studies.indicators import INDICATOR_CUTS, indicators, macd, rsi
+from jaxregime.tables.fitting import fit, fit_many
+from jaxregime.tables.result import Fit, load
+from jaxregime.tables.specs import gbn_hmm, hmm, multi_hmm, sdo_hmm
+
+__all__ = [
+    "INDICATOR_CUTS",
+    "Categorical",
+    "ConstantTransition",
+    "DiagonalGaussian",
+    "DrivenTransition",
+    "Fit",
+    "FixedStart",
+    "FreeStart",
+    "Gaussian",
+    "Network",
+    "Prior",
+    "Product",
+    "RegimeModel",
+    "StationaryStart",
+    "Status",
+    "draw_start",
+    "em",
+    "filter_regimes",
+    "fit",
+    "fit_many",
+    "forecast",
+    "forward_backward",
+    "gbn_hmm",
+    "hmm",
+    "indicators",
+    "load",
+    "log_likelihood",
+    "macd",
+    "make_series",
+    "multi_hmm",
+    "rsi",
+    "sample_path",
+    "sdo_hmm",
+    "simulate",
+    "smooth_regimes",
+    "viterbi",
+]

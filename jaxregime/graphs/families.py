@@ -31,7 +31,9 @@ def family_cells(
     return add_all([column(child), *digits])
 
 
-def network_cells(columns: Int[Array, "N M"], adjacency: Bool[Array, "N N"], levels: int, slots: int) -> Array:
+def network_cells(
+    columns: Int[Array, "N M"], adjacency: Bool[Array, "N N"], levels: int, slots: int
+) -> Array:
     """`family_cells` of every child, as positions in the children's tables laid end to end."""
     children = jnp.arange(len(adjacency), dtype=jnp.int32)
     cells = jax.vmap(lambda child, parents: family_cells(columns, child, parents, levels, slots))

@@ -54,7 +54,9 @@ def greedy_search(
         candidates = addable(search) | removable(search)
         parents, zero = search.adjacency[:, child], jnp.zeros_like(least_gain)
         gains = _toggle_gains(score, child, parents, candidates[:, child], zero)
-        return search._replace(gains=search.gains.at[:, child].set(gains), stale=search.stale.at[child].set(False))
+        return search._replace(
+            gains=search.gains.at[:, child].set(gains), stale=search.stale.at[child].set(False)
+        )
 
     def change(search: _Search) -> _Search:
         search = lax.while_loop(lambda search: search.stale.any(), rescore, search)

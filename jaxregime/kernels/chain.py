@@ -58,7 +58,9 @@ def pick_rows(transition: Float[Array, "*Z K K"], choice: Int[Array, ""] | None)
     if choice is None:
         return [transition[i] for i in range(states)]
     starts = [(choice, jnp.int32(i), jnp.int32(0)) for i in range(states)]
-    return [lax.dynamic_slice(transition, at, (1, 1, states), allow_negative_indices=False)[0, 0] for at in starts]
+    return [
+        lax.dynamic_slice(transition, at, (1, 1, states), allow_negative_indices=False)[0, 0] for at in starts
+    ]
 
 
 class Filtered(NamedTuple):

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from jaxregime.kernels.arithmetic import combine_all
+from jaxregime.kernels.arithmetic import combine_all, row_max
 from jaxregime.kernels.chain import Chain, pick, pick_rows
 from jaxregime.kernels.execution import MOST_UNROLLED_STATES, in_turn_on_cpu, single_kernel
 
@@ -50,7 +50,7 @@ def _better(left: tuple[Array, Array], right: tuple[Array, Array]) -> tuple[Arra
 
 @in_turn_on_cpu
 def viterbi(chain: Chain) -> Int[Array, " T"]:
-    """Ties go to the lower state."""
+    """Ties go to the lower state. A row that no path can reach gets -1."""
     scores = _best_scores(chain)
     states = scores.shape[1]
 
@@ -60,4 +60,5 @@ def viterbi(chain: Chain) -> Int[Array, " T"]:
         return scores[:, origin, None] + log_move, jnp.int32(origin)
 
     _, pointers = combine_all(_better, [through(origin) for origin in range(states)])
-    return follow(jnp.broadcast_to(pointers, scores.shape), reverse=True)
+    path = follow(jnp.broadcast_to(pointers, scores.shape), reverse=True)
+    return jnp.where(row_max(scores) > -jnp.inf, path, -1)

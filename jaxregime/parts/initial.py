@@ -99,4 +99,6 @@ class StationaryStart(AbstractStart):
 
         candidates = jnp.stack([proposal, (proposal + 7 * matrix) / 8, matrix])
         gains = jax.vmap(gain)(candidates)
-        return self, transition.replace(probs=candidates[jnp.where(jnp.isnan(gains), -jnp.inf, gains).argmax()])
+        return self, transition.replace(
+            probs=candidates[jnp.where(jnp.isnan(gains), -jnp.inf, gains).argmax()]
+        )

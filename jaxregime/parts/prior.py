@@ -25,6 +25,7 @@ class Prior(eqx.Module):
     table: float = eqx.field(default=1.0, static=True)
     variance: float = eqx.field(default=0.1, static=True)
     scale: Float[Array, " C"] | None = None
+    rows: Float[Array, ""] | None = None  # the sample size, for BIC; `scaled_to` sets it
 
     def __check_init__(self) -> None:
         for name in ("transition", "table", "variance"):
@@ -38,7 +39,8 @@ class Prior(eqx.Module):
 
     def scaled_to(self, series: Series) -> "Prior":
         scale = noise_scale(series) if self.scale is None else jnp.asarray(self.scale, series.values.dtype)
-        return dataclasses.replace(self, scale=jnp.broadcast_to(scale, series.values.shape[1:]))
+        rows = series.valid.sum(dtype=series.values.dtype)
+        return dataclasses.replace(self, scale=jnp.broadcast_to(scale, series.values.shape[1:]), rows=rows)
 
     def value_columns(self, columns: slice) -> "Prior":
         return dataclasses.replace(self, scale=None if self.scale is None else self.scale[columns])

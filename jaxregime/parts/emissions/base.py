@@ -54,10 +54,12 @@ class AbstractEmission(AbstractPart):
     def marginals(self) -> Marginals: ...
 
     @abc.abstractmethod
-    def maximise(self, series: Series, weights: Weights, prior: Prior, search: Bool[Array, ""] | bool) -> Self:
+    def maximise(
+        self, series: Series, weights: Weights, prior: Prior, search: Bool[Array, ""] | bool
+    ) -> Self:
         """The M-step. With `search`, a family that has a structure looks for a better one."""
 
-    def for_training(self, series: Series, prior: Prior) -> Self:
+    def for_training(self, prior: Prior) -> Self:
         """The emission whose likelihood and prior term make up the objective."""
         return self
 

@@ -31,7 +31,9 @@ class Categorical(AbstractDiscrete):
     def __init__(self, probs: ArrayLike, cardinalities: ArrayLike | None = None):
         self.probs = as_floats(probs)
         if self.probs.ndim != 3:
-            raise ValueError(f"Categorical takes the shape [regimes, columns, levels]; got {self.probs.shape}.")
+            raise ValueError(
+                f"Categorical takes the shape [regimes, columns, levels]; got {self.probs.shape}."
+            )
         check_probabilities("Level probabilities", self.probs)
         _, columns, levels = self.probs.shape
         self.cardinalities = as_integers(np.full(columns, levels) if cardinalities is None else cardinalities)

@@ -19,7 +19,9 @@ from jaxregime.parts.supports import Positive, Real
 
 def collapsed(variances: Float[Array, "K C"], prior: Prior) -> Array:
     """Without a prior the likelihood is unbounded, and a variance at rounding error is a failed fit."""
-    return (variances < 100 * jnp.finfo(variances.dtype).eps * prior.noise_variance[None]) & (prior.variance == 0)
+    return (variances < 100 * jnp.finfo(variances.dtype).eps * prior.noise_variance[None]) & (
+        prior.variance == 0
+    )
 
 
 class DiagonalGaussian(AbstractEmission):

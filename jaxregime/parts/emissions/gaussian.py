@@ -31,7 +31,9 @@ def _observed_factor(covariance: Float[Array, "C C"], observed: Bool[Array, " C"
     return jnp.linalg.cholesky(jnp.where(observed[:, None] & observed[None], covariance, identity))
 
 
-def _over_gap_rows(function: Callable[..., tuple[Array, Any]], series: Series, *arrays: Array) -> tuple[Array, Any]:
+def _over_gap_rows(
+    function: Callable[..., tuple[Array, Any]], series: Series, *arrays: Array
+) -> tuple[Array, Any]:
     """Apply `function(observed, *rows)` to each row with a gap. Stack one result and add up the other."""
     assert series.value_gaps is not None
     observed, rows = series.value_gaps
@@ -102,7 +104,9 @@ class Gaussian(AbstractEmission):
 
     def log_prob(self, series: Series) -> Float[Array, "T K"]:
         parameters = (self.means, self.covariances)
-        return map_within_memory(lambda p: _log_density(series, *p), parameters, cells_each=self._cells_each(series)).T
+        return map_within_memory(
+            lambda p: _log_density(series, *p), parameters, cells_each=self._cells_each(series)
+        ).T
 
     def sample(self, key: PRNGKeyArray, regime: Int[Array, ""]) -> Row:
         noise = jax.random.normal(key, (self.width,), self.means.dtype)

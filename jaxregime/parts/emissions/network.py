@@ -51,7 +51,7 @@ class Network(AbstractDiscrete):
     forbidden: Bool[Array, "N N"]
     score: Score = eqx.field(static=True)
     search: Search = eqx.field(static=True)
-    training_rows: Float[Array, ""] | None  # set only by `for_training`
+    variational: bool = eqx.field(static=True)  # set only by `for_training`
 
     def __init__(
         self,
@@ -79,8 +79,10 @@ class Network(AbstractDiscrete):
         no_edges = np.zeros((nodes, nodes), bool)
         self.required = jnp.asarray(no_edges if required is None else required, bool)
         self.forbidden = jnp.asarray(no_edges if forbidden is None else forbidden, bool)
-        self.score, self.training_rows = score, None
-        self.search = search if search != "auto" else "exact" if can_search_exactly(nodes, levels) else "greedy"
+        self.score, self.variational = score, False
+        self.search = (
+            search if search != "auto" else "exact" if can_search_exactly(nodes, levels) else "greedy"
+        )
 
     def __check_init__(self) -> None:
         _, nodes, rows, levels = self.counts.shape
@@ -124,16 +126,16 @@ class Network(AbstractDiscrete):
     def _real_levels(self) -> Bool[Array, "1 N 1 L"]:
         return (np.arange(self.levels)[None] < self.cardinalities[:, None])[None, :, None]
 
-    def _scorer(self, prior: Prior, rows: Float[Array, ""]) -> Scorer:
-        """The Bayesian-Dirichlet score needs a prior."""
-        return Scorer(self.score if prior.table else "bic", prior.table, self.cardinalities, self.levels, rows)
+    def _scorer(self, prior: Prior) -> Scorer:
+        assert prior.rows is not None, "call scaled_to first"
+        score = self.score if prior.table else "bic"  # the Bayesian-Dirichlet score needs a prior
+        return Scorer(score, prior.table, self.cardinalities, self.levels, prior.rows)
 
-    def for_training(self, series: Series, prior: Prior) -> Self:
-        rows = series.valid.sum(dtype=self.counts.dtype)
-        return self.replace(training_rows=rows, score=self._scorer(prior, rows).score)
+    def for_training(self, prior: Prior) -> Self:
+        return self.replace(variational=self._scorer(prior).score == "bd")
 
     def _log_tables(self) -> Float[Array, "K N Q L"]:
-        if self.training_rows is None or self.score == "bic":
+        if not self.variational:
             return safe_log(self.tables)
         # The variational bound uses the expected log of each entry.
         possible = self.counts > 0
@@ -155,7 +157,9 @@ class Network(AbstractDiscrete):
 
     def level_probs(self, series: Series, column: int) -> Float[Array, "T K L"]:
         rows = completed.distinct_rows(series, self.levels)
-        return softmax(completed.log_marginal_by_level(rows, self._log_joint(rows.columns), column, self.levels))
+        return softmax(
+            completed.log_marginal_by_level(rows, self._log_joint(rows.columns), column, self.levels)
+        )
 
     def sample(self, key: PRNGKeyArray, regime: Int[Array, ""]) -> Row:
         order, tables = jax.vmap(topological_order)(self.adjacency)[regime], self.tables
@@ -176,21 +180,26 @@ class Network(AbstractDiscrete):
 
         if self.levels**nodes <= MOST_JOINT_CELLS:
             columns = joint_cells(nodes, self.levels)
-            return Marginals(probs=lax.map(lambda joint: tally(columns, joint), jnp.exp(self._log_joint(columns))))
+            return Marginals(
+                probs=lax.map(lambda joint: tally(columns, joint), jnp.exp(self._log_joint(columns)))
+            )
 
         def simulated(regime: Array) -> Float[Array, "N L"]:
             keys = jax.random.split(jax.random.key(0), MARGINAL_DRAWS)
             draws = lax.map(lambda key: self.sample(key, regime).levels, keys, batch_size=10_000)
             return tally(draws.T, jnp.ones(MARGINAL_DRAWS, self.counts.dtype)) / MARGINAL_DRAWS
 
-        return Marginals(probs=lax.map(simulated, jnp.arange(self.regimes)), standard_error=0.5 / MARGINAL_DRAWS**0.5)
+        return Marginals(
+            probs=lax.map(simulated, jnp.arange(self.regimes)), standard_error=0.5 / MARGINAL_DRAWS**0.5
+        )
 
     def maximise(self, series: Series, weights: Weights, prior: Prior, search: Array | bool) -> Self:
         rows = completed.distinct_rows(series, self.levels)
-        weight = completed.share_out(rows, self._log_joint(rows.columns), weights, self.levels)
+        log_joint = self.for_training(prior)._log_joint(rows.columns)
+        weight = completed.share_out(rows, log_joint, weights, self.levels)
         adjacency = self.adjacency
         if self.search != "none" and search is not False:
-            scorer = self._scorer(prior, series.valid.sum(dtype=weight.dtype))
+            scorer = self._scorer(prior)
             method = search_exactly if self.search == "exact" else search_greedily
             given = (rows.columns, weight, self.adjacency, EdgeRules(self.required, self.forbidden))
 
@@ -209,21 +218,26 @@ class Network(AbstractDiscrete):
         return self.replace(adjacency=adjacency, counts=jnp.where(self._real_levels, counts + added, 0))
 
     def log_prior(self, prior: Prior) -> Float[Array, ""]:
-        assert self.training_rows is not None, "call for_training first"
-        scorer = self._scorer(prior, self.training_rows)
-        pseudo_counts = jnp.broadcast_to(prior.table * self._real_levels.astype(self.counts.dtype), self.counts.shape)
+        scorer = self._scorer(prior)
+        pseudo_counts = jnp.broadcast_to(
+            prior.table * self._real_levels.astype(self.counts.dtype), self.counts.shape
+        )
         if scorer.score == "bic":
             cost = scorer.cost(self.cardinalities[None], self.adjacency.mT)
             return log_dirichlet(self.tables, pseudo_counts) - jnp.sum(cost)
         # Minus the divergence of each table's posterior from its prior.
         possible = self.counts > 0
         seen = jnp.where(possible, self.counts - pseudo_counts, 0)
-        by_cell = scorer.term(seen) - seen * jnp.where(possible, self._log_tables(), 0)
+        by_cell = scorer.term(seen) - seen * jnp.where(possible, self.for_training(prior)._log_tables(), 0)
         return by_cell.sum() - scorer.term(row_sum(seen), self.cardinalities[None, :, None]).sum()
 
     def supports(self) -> Self:
-        used = jax.vmap(jax.vmap(lambda parents: used_rows(parents, self.cardinalities, self.levels, self.max_parents)))
-        return self.replace(counts=Simplex(used(self.adjacency.mT)[..., None] & self._real_levels, normalised=False))
+        used = jax.vmap(
+            jax.vmap(lambda parents: used_rows(parents, self.cardinalities, self.levels, self.max_parents))
+        )
+        return self.replace(
+            counts=Simplex(used(self.adjacency.mT)[..., None] & self._real_levels, normalised=False)
+        )
 
     def select(self, regimes: Int[np.ndarray, " kept"]) -> Self:
         return self.replace(adjacency=self.adjacency[regimes], counts=self.counts[regimes])

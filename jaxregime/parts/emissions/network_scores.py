@@ -66,7 +66,9 @@ def _all_scores(scorer: Scorer, joint: Float[Array, "K J"]) -> Float[Array, "K N
     absent_or_present = np.array([[0] * levels + [1], [1] * levels + [0]])
     by_family = _along_each_axis(absent_or_present, scorer.term(margins), nodes)
 
-    summed = [margins.reshape(regimes, -1, levels + 1, (levels + 1) ** child)[:, :, -1] for child in range(nodes)]
+    summed = [
+        margins.reshape(regimes, -1, levels + 1, (levels + 1) ** child)[:, :, -1] for child in range(nodes)
+    ]
     row_counts = jnp.stack([x.reshape(regimes, -1) for x in summed], axis=1)
     row_terms = scorer.term(row_counts, scorer.cardinalities[None, :, None]).reshape(regimes * nodes, -1)
     by_parents = _along_each_axis(absent_or_present, row_terms, nodes - 1).reshape(regimes, nodes, -1)

@@ -69,8 +69,8 @@ class Product(AbstractEmission):
             )
         )
 
-    def for_training(self, series: Series, prior: Prior) -> Self:
-        return self.replace(parts=tuple(part.for_training(series, prior) for part in self.parts))
+    def for_training(self, prior: Prior) -> Self:
+        return self.replace(parts=tuple(part.for_training(prior) for part in self.parts))
 
     def log_prior(self, prior: Prior) -> Float[Array, ""] | float:
         return sum(part.log_prior(prior.value_columns(block)) for part, block in self._blocks())

@@ -1,0 +1,1 @@
+"""Fitting: one loop, its EM and gradient steps, starts, selection and batches."""

@@ -1,0 +1,124 @@
+"""Where a fit begins: a rough clustering of the rows, and one M-step on it.
+
+Regimes may differ in level, in spread, in how columns move together or in the Z that led to them, and may
+last for one row or hundreds. Successive starts look for different ones of these.
+"""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from jaxregime.kernels.arithmetic import contract, cross_sum, draw_level, row_sum, safe_divide
+from jaxregime.model.regime_model import RegimeModel, matched
+from jaxregime.parts.emissions.base import Weights
+from jaxregime.parts.prior import DEFAULT_PRIOR, Prior
+from jaxregime.parts.series import Series
+
+# By start: the rows averaged together, then the weight on level, on spread and on the previous row's Z.
+_STYLES = ((1, 1.0, 0.0, 6.0), (12, 0.5, 1.0, 0.0), (1, 1.0, 0.3, 6.0), (4, 1.0, 0.0, 0.0),
+           (1, 1.0, 0.0, 2.0), (40, 1.0, 1.0, 0.0), (2, 1.0, 0.5, 6.0), (6, 0.0, 1.0, 0.0))  # fmt: skip
+_PROJECTIONS = 6
+_CLUSTER_STEPS = 3
+
+
+def _standardised(features: Float[Array, "T F"], known: Bool[Array, "T #F"]) -> Float[Array, "T F"]:
+    def mean(x: Array) -> Array:
+        return safe_divide(jnp.where(known, x, 0).sum(0, keepdims=True), known.sum(0, x.dtype, keepdims=True))
+
+    centred = jnp.where(known, features - mean(features), 0)
+    return safe_divide(centred, jnp.sqrt(mean(centred**2)))
+
+
+def _features(
+    model: RegimeModel, series: Series, style: Array, random: Float[Array, " R"]
+) -> Float[Array, "T F"]:
+    rows, valid = len(series.valid), series.valid[:, None]
+    level = _standardised(series.values, series.observed & valid)
+    if model.emission.discrete is not None:
+        # Each level of each column stands for a fixed random vector.
+        columns = series.levels.shape[1]
+        entries = (jnp.maximum(series.levels, 0) * columns + jnp.arange(columns)[None]) % (
+            len(random) // _PROJECTIONS
+        )
+        embedded = row_sum(random.reshape(-1, _PROJECTIONS)[entries].mT)
+        level = jnp.hstack([level, _standardised(embedded, valid)])
+    directions = jnp.resize(random[::-1] - 0.5, (level.shape[1], min(2 * level.shape[1] - 1, _PROJECTIONS)))
+    spread = jnp.abs(contract("tf,fp->tp", level, directions))
+
+    block = (jnp.arange(rows) / style[0] + random[0]).astype(jnp.int32)
+    sums = jax.ops.segment_sum(jnp.where(valid, jnp.hstack([valid, level, spread]), 0), block, rows + 1)[
+        block
+    ]
+    averaged = _standardised(safe_divide(sums[:, 1:], sums[:, :1]), valid)
+    groups = jnp.split(averaged, [level.shape[1]], axis=1)
+    weighted = [
+        weight * group / group.shape[1] ** 0.5 for weight, group in zip(style[1:3], groups, strict=True)
+    ]
+    if model.transition.driver is not None:
+        weighted.append(style[3] * jnp.roll(_driver_levels(model, series), 1, axis=0))
+    return jnp.hstack(weighted)
+
+
+def _driver_levels(model: RegimeModel, series: Series) -> Float[Array, "T Z"]:
+    level = series.levels[:, model.transition.driver]
+    return jax.nn.one_hot(level, len(model.transition.probs), dtype=series.values.dtype)
+
+
+def _cluster(
+    features: Float[Array, "T F"], weight: Float[Array, " T"], active: Array, random: Array
+) -> Array:
+    """Weighted k-means++, as a [T, K] array with each row's weight in its cluster's column."""
+
+    def seed(nearest: Float[Array, " T"], uniform: Array) -> tuple[Array, Array]:
+        centre = features[draw_level(uniform, weight * jnp.where(jnp.isinf(nearest), 1, nearest + 1e-9))]
+        return jnp.minimum(nearest, row_sum((features - centre[None]) ** 2)), centre
+
+    def assign(carry: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], None]:
+        centres = carry[0]
+        closeness = 2 * contract("tf,kf->tk", features, centres) - row_sum(centres**2)[None]
+        nearest = jnp.where(active[None], closeness, -jnp.inf).argmax(axis=1)
+        members = weight[:, None] * jax.nn.one_hot(nearest, len(active), dtype=weight.dtype)
+        moved = safe_divide(contract("tk,tf->kf", members, features), members.sum(axis=0)[:, None])
+        return (moved, members), None
+
+    _, centres = jax.lax.scan(seed, jnp.full_like(weight, jnp.inf), jnp.resize(random, len(active)))
+    empty = jnp.zeros((len(weight), len(active)), weight.dtype)
+    return jax.lax.scan(assign, (centres, empty), length=_CLUSTER_STEPS)[0][1]
+
+
+@jax.jit
+def draw_start(
+    model: RegimeModel,
+    series: Series,
+    key: PRNGKeyArray,
+    number: Int[Array, ""] | int = 0,
+    prior: Prior | None = None,
+) -> RegimeModel:
+    """Starting values in the shape of `model`, which also gives the forbidden moves and the padding.
+
+    `number` counts the starts that share `key`.
+    """
+    model, series = matched(model, series)
+    rows, dtype, probs = len(series.valid), series.values.dtype, model.transition.probs
+    random = jax.random.uniform(jax.random.fold_in(key, number), (_PROJECTIONS * 257 + rows,), dtype)
+    random, weight = random[:-rows], (0.5 + random[-rows:]) * series.valid
+    style = jnp.asarray(_STYLES, dtype)[number % len(_STYLES)]
+    active = (probs > 0).reshape(-1, model.regimes).any(axis=0)
+    members = _cluster(_features(model, series, style, random), weight, active, random[1:])
+
+    origins = members
+    if model.transition.driver is not None:
+        origins = (_driver_levels(model, series)[:, :, None] * members[:, None]).reshape(rows, -1)
+    moves = cross_sum(origins, jnp.roll(members * series.continues[:, None], -1, axis=0)).reshape(probs.shape)
+
+    # Whatever the fit's prior, a start must not rule anything out.
+    given = prior or DEFAULT_PRIOR
+    smoothing = dataclasses.replace(given, transition=4.0, table=given.table or 1.0, variance=1.0).scaled_to(
+        series
+    )
+    return model.replace(
+        transition=model.transition.maximise(moves, smoothing),
+        emission=model.emission.maximise(series, Weights(members), smoothing, True),
+    )

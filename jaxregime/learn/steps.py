@@ -1,0 +1,109 @@
+"""The two ways to improve a model. Each evaluates the objective, then updates from what that left."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, PyTree
+
+from jaxregime.kernels import forward_backward
+from jaxregime.model.inference import Expectations, expect, to_chain
+from jaxregime.model.regime_model import RegimeModel
+from jaxregime.parts.prior import Prior
+from jaxregime.parts.series import Series
+from jaxregime.parts.supports import constrain, unconstrain
+
+Optimiser = Any  # an optax.GradientTransformation; optax is imported only by fits that use it
+
+
+class Evaluation(NamedTuple):
+    objective: Float[Array, ""]
+    slope: Float[Array, ""] | float  # the largest derivative per row, where the step knows it
+    findings: PyTree
+
+
+def choose(condition: Bool[Array, ""], if_true: PyTree, if_false: PyTree) -> PyTree:
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
+
+
+def maximise(
+    model: RegimeModel, series: Series, expected: Expectations, prior: Prior, search: Array | bool
+) -> RegimeModel:
+    """The M-step: equations 8 to 10 of the GBN-HMM paper, and its structure search."""
+    initial, transition = model.initial.maximise(model.transition, expected.starts, expected.moves, prior)
+    emission = model.emission.maximise(series, expected.weights, prior, search)
+    return model.replace(initial=initial, transition=transition, emission=emission)
+
+
+class EMStep(NamedTuple):
+    series: Series
+    prior: Prior
+
+    def start(self, model: RegimeModel) -> None:
+        return None
+
+    def evaluate(self, model: RegimeModel, memory: None) -> Evaluation:
+        expected = expect(model.for_training(self.prior), self.series)
+        return Evaluation(expected.log_likelihood + model.log_prior(self.prior), 0.0, expected)
+
+    def update(
+        self, model: RegimeModel, memory: None, now: Evaluation, search: Array | bool
+    ) -> tuple[RegimeModel, None]:
+        return maximise(model, self.series, now.findings, self.prior, search), None
+
+
+class _Descent(NamedTuple):
+    free: PyTree
+    state: PyTree
+
+
+class GradientStep(NamedTuple):
+    """Descends the negative objective per row, so that a learning rate suits any length."""
+
+    series: Series
+    prior: Prior
+    optimiser: Optimiser
+
+    def _loss(self, free: PyTree, model: RegimeModel) -> Float[Array, ""]:
+        model = constrain(model, free)
+        fit = forward_backward.log_likelihood(to_chain(model.for_training(self.prior), self.series))
+        return -(fit + model.log_prior(self.prior)) / self.prior.rows
+
+    def start(self, model: RegimeModel) -> _Descent:
+        free = unconstrain(model)
+        return _Descent(free, self.optimiser.init(free))
+
+    def evaluate(self, model: RegimeModel, memory: _Descent) -> Evaluation:
+        loss, gradient = jax.value_and_grad(self._loss)(memory.free, model)
+        slope = jnp.stack([jnp.abs(leaf).max() for leaf in jax.tree.leaves(gradient)]).max()
+        return Evaluation(-loss * self.prior.rows, slope, (loss, gradient))
+
+    def update(
+        self, model: RegimeModel, memory: _Descent, now: Evaluation, search: Array | bool
+    ) -> tuple[RegimeModel, _Descent]:
+        import optax
+
+        loss, gradient = now.findings
+        changes, state = optax.with_extra_args_support(self.optimiser).update(
+            gradient,
+            memory.state,
+            memory.free,
+            value=loss,
+            grad=gradient,
+            value_fn=lambda free: self._loss(free, model),
+        )
+        free = optax.apply_updates(memory.free, changes)
+        descended = constrain(model, free), _Descent(free, state)
+        if search is False:
+            return descended
+
+        def with_search() -> tuple[RegimeModel, _Descent]:
+            """A graph has no gradient. If an EM step finds a better one, descend afresh from there."""
+            em = EMStep(self.series, self.prior)
+            found, _ = em.update(model, None, em.evaluate(model, None), True)
+            assert found.network is not None
+            assert model.network is not None
+            changed = (found.network.adjacency != model.network.adjacency).any()
+            return choose(changed, (found, self.start(found)), descended)
+
+        return jax.lax.cond(search, with_search, lambda: descended)

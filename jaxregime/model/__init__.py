@@ -1,0 +1,1 @@
+"""The one model class, with inference, simulation and forecasts on it."""

@@ -1,0 +1,1 @@
+"""The GBN-HMM paper's applications, as features for any data."""

@@ -1,0 +1,1 @@
+"""The labelled level: pandas in, pandas out, in float64."""

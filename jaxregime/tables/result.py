@@ -1,0 +1,228 @@
+"""A fitted model, with the user's labels."""
+
+import os
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, fields
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import networkx as nx
+import numpy as np
+import pandas as pd
+
+from jaxregime.model import forecasting, inference, simulation
+from jaxregime.model.observations import padded_length
+from jaxregime.model.regime_model import RegimeModel
+from jaxregime.parts.prior import Prior
+from jaxregime.parts.series import Series
+from jaxregime.tables import saving
+from jaxregime.tables.rows import Data, Rows
+from jaxregime.tables.schema import Schema
+from jaxregime.tables.specs import Spec, check_count
+from jaxregime.tables.summary import summarise
+
+
+@jax.jit
+def _log_predictive(model: RegimeModel, series: Series) -> jax.Array:
+    return inference.filter_regimes(model, series).log_predictive
+
+
+@jax.jit
+def _marginals(model: RegimeModel) -> Any:
+    return model.emission.marginals()
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Fit:
+    """What `fit` returns. Methods that take data start a fresh filter on it, and answer oldest row first."""
+
+    spec: Spec
+    schema: Schema
+    prior: Prior | None
+    parameters: RegimeModel  # in NumPy and float64; `model` is the one to compute with
+    log_likelihood: float  # of the training rows, with no prior term
+    occupancy: np.ndarray  # the expected number of training rows in each regime
+    trace: np.ndarray  # the objective at the chosen start and after each of its iterations
+    starts: pd.DataFrame  # how each start ended
+    selection: pd.DataFrame | None  # the score of each number of regimes, if there was a choice
+
+    @property
+    def regimes(self) -> int:
+        return self.parameters.regimes
+
+    @property
+    def iterations(self) -> int:
+        return len(self.trace) - 1
+
+    @property
+    def converged(self) -> bool:
+        return self.starts.loc[self.starts["chosen"], "status"].item() == "converged"
+
+    @property
+    def message(self) -> str:
+        """Why the fit stopped."""
+        if self.converged:
+            return f"converged after {self.iterations} iterations"
+        return f"not converged: stopped at max_iter={self.iterations}"
+
+    @property
+    def model(self) -> RegimeModel:
+        """The equinox module, on standardised columns and in the caller's floating type."""
+        return jax.tree.map(jnp.asarray, self.parameters)
+
+    def encode(self, data: Data) -> Series:
+        """The series that goes with `model`. Its log likelihood is in the user's units."""
+        return jax.tree.map(
+            jnp.asarray, self.schema.encode(self.schema.arrange(data), self.parameters, pad=False)
+        )
+
+    @property
+    def graphs(self) -> list[nx.DiGraph]:
+        """Each regime's network over the columns."""
+        graphs = [nx.DiGraph() for _ in range(self.regimes)]
+        names, network = [column.name for column in self.schema.categorical], self.parameters.network
+        for regime, graph in enumerate(graphs):
+            graph.add_nodes_from(self.schema.names)
+            if network is not None:
+                graph.add_edges_from((names[i], names[j]) for i, j in np.argwhere(network.adjacency[regime]))
+        return graphs
+
+    @property
+    def transitions(self) -> pd.DataFrame:
+        """The probability of each move, for each level of Z if there is one."""
+        transition, index = self.parameters.transition, self._labels.rename("from")
+        if transition.driver is not None:
+            z = self.schema.categorical[transition.driver]
+            index = pd.MultiIndex.from_product(
+                [pd.Index(z.levels, tupleize_cols=False), index], names=[z.name, "from"]
+            )
+        return pd.DataFrame(
+            np.array(transition.probs).reshape(-1, self.regimes), index, self._labels.rename("to")
+        )
+
+    @property
+    def marginals(self) -> pd.DataFrame:
+        """Each column's mean and standard deviation, or the probability of each level, in each regime."""
+        with jax.enable_x64(True):
+            means, variances, probs, _ = jax.device_get(_marginals(self.parameters))
+        return self._by_column({}, means, variances, probs, self._labels)
+
+    def summary(self) -> str:
+        return summarise(self)
+
+    def __repr__(self) -> str:
+        return f"<Fit: {self.spec.name}, {self.regimes} regimes, log likelihood {self.log_likelihood:.3f}, {self.message}>"
+
+    def filter(self, data: Data) -> pd.DataFrame:
+        """P(regime | this row and earlier ones)."""
+        rows, result = self._run(inference.filter_regimes, data)
+        _refuse_impossible(rows, ~np.isfinite(result.log_predictive))
+        return pd.DataFrame(result.filtered[: len(rows.first)], rows.frame.index, self._labels, copy=True)
+
+    def smooth(self, data: Data) -> pd.DataFrame:
+        """P(regime | the whole series). It looks ahead."""
+        rows, result = self._run(inference.smooth_regimes, data)
+        if not np.isfinite(result.log_likelihood):
+            self.filter(data)  # names the row
+        return pd.DataFrame(result.smoothed[: len(rows.first)], rows.frame.index, self._labels, copy=True)
+
+    def viterbi(self, data: Data) -> pd.Series:
+        """The most probable path of regimes. It looks ahead."""
+        rows, path = self._run(inference.viterbi, data)
+        _refuse_impossible(rows, path < 0)
+        return pd.Series(path[: len(rows.first)].astype(int), rows.frame.index, name="regime", copy=False)
+
+    def log_predictive(self, data: Data) -> pd.Series:
+        """log p(row | earlier rows). To score held-out rows, pass the training rows too and sum the rest."""
+        rows, scores = self._run(_log_predictive, data)
+        return pd.Series(scores[: len(rows.first)], rows.frame.index, name="log_predictive", copy=True)
+
+    def score(self, data: Data) -> float:
+        """The log likelihood of the data."""
+        return float(self._run(_log_predictive, data)[1].sum())
+
+    def forecast(self, data: Data, steps: int = 1) -> pd.DataFrame:
+        """The regime's probabilities and each column's distribution, for each step past a series' last row."""
+        steps, rows = check_count("steps", steps, most=10**6), self.schema.arrange(data)
+        ends = np.flatnonzero(np.roll(rows.first, -1))
+        with jax.enable_x64(True):
+            series = self.schema.encode(rows, self.parameters)
+            result = jax.device_get(forecasting.forecast(self.parameters, series, steps, ends))
+        if np.isnan(result.regimes).any():
+            self.filter(data)  # names the row
+        index = pd.RangeIndex(1, steps + 1, name="step")
+        if rows.series_names is not None:
+            index = pd.MultiIndex.from_product([rows.series_names, index])
+        regimes, *columns = (None if x is None else x.reshape(-1, *x.shape[2:]) for x in result[:4])
+        table = self._by_column({self._free_name("regime"): pd.DataFrame(regimes, index)}, *columns, index)
+        if result.standard_error:
+            table[self._free_name("simulation"), "standard_error"] = float(result.standard_error)
+        return table
+
+    def simulate(self, n: int, seed: int = 0) -> pd.DataFrame:
+        """A new series of `n` rows in the user's units, with the regime of each."""
+        n = check_count("n", n, most=10**8)
+        with jax.enable_x64(True):
+            regimes, series = jax.device_get(
+                simulation.simulate(self.parameters, jax.random.key(seed), padded_length(n))
+            )
+        cells = {
+            column.name: column.decode(x[:n])
+            for column, x in zip(self.schema.continuous, series.values.T, strict=True)
+        }
+        cells |= {
+            column.name: column.decode(x[:n])
+            for column, x in zip(self.schema.categorical, series.levels.T, strict=True)
+        }
+        frame = {name: cells[name] for name in self.schema.names} | {
+            self._free_name("regime"): regimes[:n].astype(int)
+        }
+        return pd.DataFrame(frame if self.schema.sequence is None else {self.schema.sequence: 0} | frame)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the fit to exactly this path. An interrupted save leaves the old file whole."""
+        saving.write(path, {field.name: getattr(self, field.name) for field in fields(self)})
+
+    @property
+    def _labels(self) -> pd.Index:
+        return pd.RangeIndex(self.regimes, name="regime")
+
+    def _free_name(self, name: str) -> str:
+        return self._free_name(name + "_") if name in [*self.schema.names, self.schema.sequence] else name
+
+    def _run(self, function: Callable[[RegimeModel, Series], Any], data: Data) -> tuple[Rows, Any]:
+        rows = self.schema.arrange(data)
+        with jax.enable_x64(True):
+            return rows, jax.device_get(function(self.parameters, self.schema.encode(rows, self.parameters)))
+
+    def _by_column(self, before: dict[Hashable, pd.DataFrame], *arrays_and_index: Any) -> pd.DataFrame:
+        means, variances, probs, index = arrays_and_index
+        blocks = {}
+        for position, number in enumerate(self.schema.continuous):
+            moments = {
+                "mean": number.decode(means[:, position]),
+                "sd": number.sd * np.sqrt(variances[:, position]),
+            }
+            blocks[number.name] = pd.DataFrame(moments, index)
+        for position, category in enumerate(self.schema.categorical):
+            blocks[category.name] = pd.DataFrame(
+                probs[:, position, : len(category.levels)], index, category.levels
+            )
+        ordered = before | {name: blocks[name] for name in self.schema.names}
+        columns = pd.MultiIndex.from_tuples(
+            [(name, item) for name, block in ordered.items() for item in block]
+        )
+        return pd.DataFrame(np.hstack(list(ordered.values())), index, columns)
+
+
+def _refuse_impossible(rows: Rows, impossible: np.ndarray) -> None:
+    if impossible.any():
+        raise ValueError(
+            f"The model gives {rows.describe(int(impossible.argmax()))} a probability of zero, so it has no regime."
+        )
+
+
+def load(path: str | os.PathLike[str]) -> Fit:
+    """Open a fit that `Fit.save` wrote."""
+    return saving.read(path, Fit)

@@ -1,0 +1,148 @@
+"""The file format: an .npz archive of named arrays, with a JSON header that says where each belongs."""
+
+import dataclasses
+import datetime
+import json
+import os
+import uuid
+import zipfile
+import zlib
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+import pandas as pd
+
+from jaxregime.model.regime_model import RegimeModel
+from jaxregime.parts.emissions.categorical import Categorical
+from jaxregime.parts.emissions.diagonal_gaussian import DiagonalGaussian
+from jaxregime.parts.emissions.gaussian import Gaussian
+from jaxregime.parts.emissions.network import Network
+from jaxregime.parts.emissions.product import Product
+from jaxregime.parts.initial import FixedStart, FreeStart, StationaryStart
+from jaxregime.parts.prior import Prior
+from jaxregime.parts.transitions import ConstantTransition, DrivenTransition
+from jaxregime.tables.columns import CategoricalColumn, ContinuousColumn
+from jaxregime.tables.schema import Schema
+from jaxregime.tables.specs import Spec
+
+# Renaming, adding or removing a field of a class below is a new version, and needs a migration in `read`.
+FORMAT_VERSION = 1
+_CLASSES = {
+    kind.__name__: kind
+    for kind in (
+        *(RegimeModel, StationaryStart, FixedStart, FreeStart, ConstantTransition, DrivenTransition),
+        *(Categorical, DiagonalGaussian, Gaussian, Network, Product),
+        *(Prior, Spec, Schema, CategoricalColumn, ContinuousColumn),
+    )
+}
+
+Loaded = TypeVar("Loaded")
+
+
+def _describe(value: Any, name: str, arrays: dict[str, np.ndarray]) -> Any:
+    """`value` as JSON. Its arrays go into `arrays`, under names that start with `name`."""
+
+    def within(part: Any, key: object) -> Any:
+        return _describe(part, f"{name}.{key}", arrays)
+
+    if isinstance(value, np.generic):
+        value = value.item()
+    if isinstance(value, str | int | float | None):
+        return value
+    if isinstance(value, np.ndarray | jax.Array):
+        arrays[name] = np.asarray(value)
+        return {"array": name}
+    if isinstance(value, tuple | list | range):
+        return [within(item, position) for position, item in enumerate(value)]
+    if isinstance(value, Mapping):
+        return {"mapping": _describe(list(value.items()), name, arrays)}
+    if isinstance(value, pd.DataFrame):
+        return {"table": _describe(value.reset_index().to_dict("list"), name, arrays)}
+    if isinstance(value, pd.Interval):
+        return {"interval": _describe((value.left, value.right, value.closed), name, arrays)}
+    if isinstance(value, datetime.date):
+        return {"timestamp" if isinstance(value, datetime.datetime) else "date": value.isoformat()}
+    if _CLASSES.get(type(value).__name__) is type(value):
+        parts = {
+            field.name: within(getattr(value, field.name), field.name) for field in dataclasses.fields(value)
+        }
+        return {"class": type(value).__name__, "fields": parts}
+    raise TypeError(
+        f"Cannot save {value!r} at {name}. Names and levels must be text, numbers, dates or intervals."
+    )
+
+
+def _rebuild(described: Any, arrays: Mapping[str, np.ndarray]) -> Any:
+    match described:
+        case list():
+            return tuple(_rebuild(item, arrays) for item in described)
+        case {"array": name}:
+            return arrays[name]
+        case {"mapping": items}:
+            return dict(_rebuild(items, arrays))
+        case {"table": columns}:
+            table = pd.DataFrame(_rebuild(columns, arrays))
+            return table.set_index(table.columns[0])
+        case {"interval": ends}:
+            return pd.Interval(*_rebuild(ends, arrays))
+        case {"timestamp": text}:
+            return pd.Timestamp(text)
+        case {"date": text}:
+            return datetime.date.fromisoformat(text)
+        case {"class": name, "fields": parts}:
+            # Constructors would convert the arrays to the caller's floating type.
+            value = object.__new__(_CLASSES[name])
+            for field in dataclasses.fields(value):
+                object.__setattr__(value, field.name, _rebuild(parts[field.name], arrays))
+            return value
+        case dict():
+            raise KeyError(", ".join(described))
+    return described
+
+
+def write(path: str | os.PathLike[str], contents: Mapping[str, Any]) -> None:
+    arrays: dict[str, Any] = {}
+    described = {name: _describe(value, name, arrays) for name, value in contents.items()}
+    header = json.dumps({"format": "jaxregime", "version": FORMAT_VERSION, "contents": described})
+    target = Path(path).resolve()
+    partial = target.with_name(f".{target.name}.{uuid.uuid4().hex}.partial")
+    try:
+        with partial.open("wb") as file:
+            np.savez_compressed(file, header=np.frombuffer(header.encode(), np.uint8), **arrays)
+            file.flush()
+            os.fsync(file.fileno())
+        if target.exists():
+            partial.chmod(target.stat().st_mode)
+        partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def read(path: str | os.PathLike[str], build: Callable[..., Loaded]) -> Loaded:
+    with Path(path).open("rb") as file:
+        try:
+            with np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
+                if archive.zip is None or archive.zip.testzip() is not None:
+                    raise zipfile.BadZipFile
+                header = json.loads(archive["header"].tobytes())
+                if (version := header["version"]) <= FORMAT_VERSION:
+                    return build(
+                        **{name: _rebuild(value, archive) for name, value in header["contents"].items()}
+                    )
+        except (
+            zipfile.BadZipFile,
+            zlib.error,
+            EOFError,
+            OSError,
+            RuntimeError,
+            KeyError,
+            TypeError,
+            ValueError,
+        ) as error:
+            raise ValueError(f"{path} is damaged, or is not a model that jaxregime saved.") from error
+    raise ValueError(
+        f"{path} has format version {version}, from a newer jaxregime; this one reads up to {FORMAT_VERSION}. Upgrade to open it."
+    )

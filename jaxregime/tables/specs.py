@@ -1,0 +1,124 @@
+"""Which model to fit. The paper's four are {constant, Z-driven} transitions by {no, searched} networks."""
+
+import numbers
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, TypedDict, Unpack
+
+import numpy as np
+
+from jaxregime.parts.emissions.network import Search
+from jaxregime.parts.emissions.network_scores import Score
+from jaxregime.tables.columns import FAMILIES
+from jaxregime.tables.cuts import CutRule
+
+MOST_REGIMES = 256
+
+Regimes = int | Iterable[int]
+Edge = tuple[Hashable, Hashable]
+Emission = str | Mapping[Hashable, str] | None
+Initial = Literal["stationary", "free", "uniform"] | Sequence[float] | None
+Cuts = CutRule | Mapping[Hashable, CutRule] | None
+
+
+class Options(TypedDict, total=False):
+    emission: Emission  # a family for every column, or a mapping from column to family
+    initial: Initial
+    cuts: Cuts  # a rule for every continuous column, or a mapping from column to rule
+
+
+class NetworkOptions(Options, total=False):
+    max_parents: int | None
+    required: Iterable[Edge]  # (parent, child), in every regime
+    forbidden: Iterable[Edge]
+    score: Score
+    search: Search
+
+
+@dataclass(frozen=True)
+class Spec:
+    regimes: tuple[int, ...]
+    z: Hashable | None = None
+    networks: bool = False
+    emission: Emission = None
+    initial: Initial = None
+    cuts: Cuts = None
+    max_parents: int | None = None
+    required: tuple[Edge, ...] = ()
+    forbidden: tuple[Edge, ...] = ()
+    score: Score = "bd"
+    search: Search = "auto"
+
+    def __post_init__(self) -> None:
+        families = self.emission.values() if isinstance(self.emission, Mapping) else [self.emission]
+        for family in families:
+            if family is not None and family not in FAMILIES:
+                raise ValueError(f"Unknown emission {family!r}. Choose from {', '.join(FAMILIES)}.")
+        if isinstance(self.initial, str):
+            if self.initial not in ("stationary", "free", "uniform"):
+                raise ValueError(
+                    f"initial must be 'stationary', 'free', 'uniform' or probabilities; got {self.initial!r}."
+                )
+        elif self.initial is not None and self.regimes != np.shape(self.initial):
+            raise ValueError(
+                f"initial needs one probability per regime, and one number of regimes; got {self.initial}."
+            )
+        if self.max_parents is not None:
+            check_count("max_parents", self.max_parents, least=0)
+
+    @property
+    def name(self) -> str:
+        return [["HMM", "SDO-HMM"], ["MULTI-HMM", "GBN-HMM"]][self.networks][self.z is not None]
+
+
+def check_count(name: str, value: Any, *, least: int = 1, most: float = np.inf) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not least <= int(value) <= most:
+        bounds = f"of at least {least}" if most == np.inf else f"from {least} to {most:,}"
+        raise ValueError(f"{name} must be a whole number {bounds}; got {value!r}.")
+    return int(value)
+
+
+def _edges(name: str, edges: Iterable[Edge]) -> tuple[Edge, ...]:
+    edges = list(edges)
+    for edge in edges:
+        if not isinstance(edge, tuple | list) or len(edge) != 2:
+            raise ValueError(f"{name} takes a list of (parent, child) pairs; got {edge!r} in it.")
+    return tuple((parent, child) for parent, child in edges)
+
+
+def _build(regimes: Regimes, z: Hashable | None, networks: bool, options: Mapping[str, Any]) -> Spec:
+    allowed = (NetworkOptions if networks else Options).__annotations__
+    if unknown := set(options) - set(allowed):
+        raise TypeError(f"Unknown option {min(unknown)!r}. This model takes {', '.join(allowed)}.")
+    listed = regimes if isinstance(regimes, Iterable) and not isinstance(regimes, str) else [regimes]
+    counts = sorted({check_count("regimes", count, most=MOST_REGIMES) for count in listed})
+    if not counts:
+        raise ValueError(f"regimes holds no number to choose from; got {regimes!r}.")
+    edges = {name: _edges(name, options[name]) for name in ("required", "forbidden") if name in options}
+    return Spec(tuple(counts), z, networks, **{**options, **edges})
+
+
+def _needed(z: Hashable) -> Hashable:
+    if z is None:
+        raise ValueError("z must name the column that drives the transitions.")
+    return z
+
+
+def hmm(regimes: Regimes, **options: Unpack[Options]) -> Spec:
+    """Columns depend on the regime alone."""
+    return _build(regimes, None, False, options)
+
+
+def sdo_hmm(regimes: Regimes, z: Hashable, **options: Unpack[Options]) -> Spec:
+    """Column `z` at row t drives the move to row t + 1."""
+    return _build(regimes, _needed(z), False, options)
+
+
+def multi_hmm(regimes: Regimes, **options: Unpack[NetworkOptions]) -> Spec:
+    """Each regime has its own learned Bayesian network."""
+    return _build(regimes, None, True, options)
+
+
+def gbn_hmm(regimes: Regimes, z: Hashable, **options: Unpack[NetworkOptions]) -> Spec:
+    """Each regime has its own learned Bayesian network, and column `z` drives the moves."""
+    return _build(regimes, _needed(z), True, options)

@@ -1,0 +1,68 @@
+"""A fit as text."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pandas as pd
+
+from jaxregime.learn.ordering import NEARLY_EMPTY_ROWS
+from jaxregime.tables.columns import CategoricalColumn, Column
+
+if TYPE_CHECKING:
+    from jaxregime.tables.result import Fit
+
+_NEARLY_EMPTY_SHARE = 0.001
+_SAME_OBJECTIVE = 0.05
+
+
+def _family(column: Column) -> str:
+    if not isinstance(column, CategoricalColumn):
+        return column.family
+    cut = "" if column.cuts is None else f", cut at {', '.join(f'{cut:.4g}' for cut in column.cuts)}"
+    return f"categorical, {len(column.levels)} levels{cut}"
+
+
+def _edges(fit: "Fit") -> str:
+    listed = (", ".join(f"{parent} -> {child}" for parent, child in graph.edges) for graph in fit.graphs)
+    return "\n".join(f"regime {regime}: {edges or 'no edges'}" for regime, edges in enumerate(listed))
+
+
+def _cautions(fit: "Fit") -> list[str]:
+    least = max(NEARLY_EMPTY_ROWS, _NEARLY_EMPTY_SHARE * fit.occupancy.sum())
+    cautions = [
+        f"Regime {regime} is nearly empty: it explains about {rows:.1f} rows. Look for outliers, or try fewer regimes."
+        for regime, rows in enumerate(fit.occupancy)
+        if rows < least
+    ]
+    if not fit.converged:
+        cautions.append("The objective was still changing. Raise max_iter.")
+    if fit.selection is not None and fit.selection["chosen"].iloc[-1]:
+        cautions.append("The largest number of regimes that was offered won. Try a wider range.")
+    return cautions
+
+
+def summarise(fit: "Fit") -> str:
+    objectives = fit.starts["objective"].to_numpy()
+    agreeing = np.sum(np.abs(objectives - fit.trace[-1]) <= _SAME_OBJECTIVE)
+    head = (
+        f"{fit.spec.name} with {fit.regimes} regime{'s' * (fit.regimes > 1)} on {fit.occupancy.sum():,.0f} rows\n"
+        f"Log likelihood {fit.log_likelihood:.3f}; {fit.message}; {agreeing} of {len(objectives)} starts reached this fit"
+    )
+    shares = pd.DataFrame(
+        [fit.occupancy / fit.occupancy.sum()], pd.MultiIndex.from_tuples([("share of rows", "")])
+    )
+    by_regime = pd.concat([shares, fit.marginals.T]).rename_axis(columns="regime")
+    driven = "" if fit.spec.z is None else f", by the level of {fit.spec.z} in the row before"
+    sections = {
+        "Columns": "\n".join(f"{column.name}: {_family(column)}" for column in fit.schema.columns),
+        "Regimes": by_regime.to_string(
+            float_format=lambda x: f"{x:.3f}" if abs(x) >= 0.01 else f"{x:.2g}", max_rows=200
+        ),
+        "Networks": _edges(fit) if fit.spec.networks else None,
+        f"Transitions{driven}": fit.transitions.to_string(float_format="{:.3f}".format),
+        "Number of regimes": None
+        if fit.selection is None
+        else fit.selection.to_string(float_format="{:.1f}".format),
+        "Cautions": "\n".join(_cautions(fit)),
+    }
+    return "\n\n".join([head, *(f"{title}\n{text}" for title, text in sections.items() if text)])
