@@ -77,7 +77,7 @@ def make_series(
     traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((model, values, levels, first)))
     xp: Any = jnp if any(isinstance(x, jax.core.Tracer) for x in (values, levels, first)) else np
     given = [xp.asarray(x) for x in (values, levels, first) if x is not None]
-    if (values is None and levels is None) or len({x.shape[:1] for x in given}) != 1 or not given[0].size:
+    if (values is None and levels is None) or len({len(x) for x in given}) != 1 or not len(given[0]):
         raise ValueError("Give values, levels or both, with the same number of rows, which is at least one.")
     rows = len(given[0])
     length = rows if length is None else length

@@ -1,0 +1,145 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import special, stats
+
+import jaxregime as jxr
+from jaxregime.kernels import execution, log_space, scaled
+from jaxregime.kernels.chain import Chain
+from jaxregime.kernels.special import digamma, log_gamma
+from jaxregime.kernels.viterbi import viterbi
+from tests.enumeration import enumerate_chain
+
+
+def log(x):
+    with np.errstate(divide="ignore"):
+        return np.log(np.asarray(x, float))
+
+
+def normal_chain(start, transition, means, y):
+    return log(start), log(transition), stats.norm.logpdf(np.array(y, float)[:, None], means)
+
+
+@given(st.integers(0, 10**6), st.booleans(), st.sampled_from([1, 30, 2000]), st.sampled_from([0, 0.4]))
+def test_any_potentials_match_enumeration(x64, seed, varying, spread, forbidden):
+    rng = np.random.default_rng(seed)
+    moves = rng.normal(size=(4, 3, 3) if varying else (3, 3)) * rng.choice([1, spread])
+    moves = np.where((rng.random(moves.shape) < forbidden) & ~np.eye(3, dtype=bool), -np.inf, moves)
+    start = np.where(rng.random(3) < [0, forbidden, forbidden], -np.inf, rng.normal(size=3))
+    emission = spread * rng.normal(size=(5, 3))
+    total, smoothed, paths, scores = enumerate_chain(start, moves, emission)
+
+    result = jxr.forward_backward(start, moves, emission)
+    np.testing.assert_allclose(result.log_likelihood, total, rtol=1e-11, atol=1e-11)
+    np.testing.assert_allclose(result.smoothed, smoothed, atol=1e-10)
+    filtered = enumerate_chain(start, moves[:2] if varying else moves, emission[:3])[1][-1]
+    np.testing.assert_allclose(result.filtered[2], filtered, atol=1e-10)
+
+    padded = np.concatenate([moves, moves[:1]]) if varying else moves
+    path = jax.jit(viterbi)(Chain(start, padded, emission, np.arange(5) == 0, np.ones(5, bool)))
+    np.testing.assert_allclose(scores[(paths == np.asarray(path)).all(axis=1)], scores.max(), rtol=1e-12)
+
+
+@pytest.mark.parametrize("wide", [False, True])
+@pytest.mark.parametrize(
+    ("means", "y", "expected"),
+    [([0, 20], [20, 20, 20], -205.059401), ([0, 60], [0, 60, 0, 0, 0], -1805.016135)],
+    ids=["the likelier regime is out of reach", "a regime underflows and is needed again"],
+)
+def test_zero_transitions(wide, means, y, expected):
+    with jax.enable_x64(wide):
+        result = jxr.forward_backward(*normal_chain([1, 0], [[0.9, 0.1], [0, 1]], means, y))
+    assert result.log_likelihood.dtype == (np.float64 if wide else np.float32)
+    np.testing.assert_allclose(result.log_likelihood, expected, rtol=1e-8 if wide else 1e-6)
+    np.testing.assert_allclose(np.sum([result.filtered, result.smoothed], axis=-1), 1, rtol=1e-6)
+
+
+def test_a_path_that_underflows_in_both_directions_is_found(x64):
+    # Two regimes that never meet. The second is 800 behind at each end and wins by 1,400.
+    gains = np.concatenate([np.full(80, -10.0), np.full(300, 10.0), np.full(80, -10.0)])
+    result = jxr.forward_backward(log([0.5, 0.5]), log(np.eye(2)), np.stack([0 * gains, gains], axis=1))
+    np.testing.assert_allclose(result.log_likelihood, 1400 + np.log(0.5))
+    np.testing.assert_allclose(result.smoothed[:, 1], 1)
+
+
+@pytest.mark.parametrize("transition", [[[0.9, 0.1], [0.2, 0.8]], [[0.9, 0.1], [0, 1]]])
+def test_a_million_rows_in_float32(transition):
+    densities = stats.norm.logpdf(np.random.default_rng(0).normal(size=10**6))
+    result = jxr.forward_backward(log([0.5, 0.5]), log(transition), np.stack([densities] * 2, axis=1))
+    assert result.smoothed.dtype == np.float32
+    np.testing.assert_allclose(result.log_likelihood, densities.sum(), rtol=1e-6)
+    np.testing.assert_allclose(np.sum(result.smoothed, axis=1), 1, rtol=1e-5)
+
+
+def test_impossible_data_have_no_likelihood(x64):
+    result = jxr.forward_backward(log([1, 0]), log(np.eye(2)), log([[1, 0], [0, 1], [1, 1]]))
+    assert result.log_likelihood == -np.inf
+
+
+@pytest.mark.parametrize("transition", [[[0.9, 0.1], [0.2, 0.8]], [[0.9, 0.1], [0, 1]]])
+def test_derivatives_of_sharp_densities_match_finite_differences(x64, transition):
+    rng = np.random.default_rng(0)
+    y = 0.03 * rng.normal(size=(200, 1, 6)) + 0.02 * (np.arange(200) > 120)[:, None, None]
+
+    def likelihood(free):
+        means, moves = 0.03 * free[:12].reshape(1, 2, 6), log(transition) + free[12:16].reshape(2, 2)
+        densities = jax.scipy.stats.norm.logpdf(y, means, 0.03).sum(-1)
+        return jxr.forward_backward(log([0.5, 0.5]) + free[16:], moves, densities).log_likelihood
+
+    at, steps = 0.2 * rng.normal(size=18), 1e-5 * np.eye(18)
+    gradient = jax.jit(jax.grad(likelihood))
+    for function, derivative in [(jax.jit(likelihood), gradient), (gradient, jax.jit(jax.hessian(likelihood)))]:
+        differences = [(function(at + step) - function(at - step)) / 2e-5 for step in steps]
+        np.testing.assert_allclose(derivative(at), np.array(differences), rtol=1e-5, atol=1e-5)
+
+
+def long_chain(rng, states, rows, driven):
+    first = rng.random(rows) < 0.02
+    first[0] = True
+    moves = rng.normal(size=(3, states, states) if driven else (states, states))
+    index = rng.integers(0, 3, rows, dtype=np.int32) if driven else None
+    valid = np.arange(rows) < rows - 9
+    return Chain(rng.normal(size=states), moves, 2 * rng.normal(size=(rows, states)), first, valid, index)
+
+
+@pytest.mark.parametrize(
+    ("states", "rows", "driven"),
+    [(1, 200, False), (2, 1024, False), (3, 2001, False), (4, 515, False), (4, 300, True), (12, 300, True), (70, 100, False)],
+)
+def test_each_scaled_layout_agrees_with_log_space(x64, states, rows, driven):
+    chain = long_chain(np.random.default_rng(states), states, rows, driven)
+    for name in ("run_filter", "run_smoother"):
+        fast, trusted = jax.jit(getattr(scaled, name))(chain)
+        assert trusted
+        for found, expected in zip(fast, jax.jit(getattr(log_space, name))(chain), strict=True):
+            np.testing.assert_allclose(found, expected, rtol=1e-9, atol=1e-12)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "gpu"])
+def test_a_batch_may_mix_easy_and_hard_members(x64, monkeypatch, backend):
+    monkeypatch.setattr(execution.jax, "default_backend", lambda: backend)
+    chains = [normal_chain([1, 0], [[0.9, 0.1], [0, 1]], [0, far], [0, far, 0, 0, 0]) for far in (1, 60, 2)]
+    start, moves, _ = chains[0]
+
+    def likelihood(emission):
+        return jxr.forward_backward.__wrapped__(start, moves, emission).log_likelihood
+
+    values, gradients = jax.jit(jax.vmap(jax.value_and_grad(likelihood)))(np.stack([chain[2] for chain in chains]))
+    for value, gradient, chain in zip(values, gradients, chains, strict=True):
+        total, smoothed, *_ = enumerate_chain(*chain)
+        np.testing.assert_allclose(value, total)
+        np.testing.assert_allclose(gradient, smoothed, atol=1e-10)
+
+
+def test_wrong_shapes_are_refused():
+    with pytest.raises(ValueError, match=r"\[T-1, K, K\].*\(5, 2, 2\)"):
+        jxr.forward_backward(jnp.zeros(2), jnp.zeros((5, 2, 2)), jnp.zeros((5, 2)))
+
+
+def test_gamma_functions_match_scipy(x64):
+    x = np.geomspace(1e-6, 1e9, 400)
+    np.testing.assert_allclose(log_gamma(x), special.gammaln(x), rtol=1e-13, atol=1e-12)
+    np.testing.assert_allclose(digamma(x), special.digamma(x), rtol=1e-13, atol=1e-12)

@@ -1,0 +1,50 @@
+import ast
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from typer.testing import CliRunner
+
+from jaxregime.cli import app
+
+ROOT = Path(__file__).parents[1]
+LAYERS = ["kernels", "graphs", "parts", "model", "learn", "tables", "studies", "cli"]
+
+
+def test_each_layer_imports_only_from_those_above_it():
+    for path in (ROOT / "jaxregime").rglob("*.py"):
+        layer = Path(path.relative_to(ROOT).parts[1]).stem
+        for node in ast.walk(ast.parse(path.read_text())):
+            if layer != "__init__" and isinstance(node, ast.ImportFrom) and node.module.startswith("jaxregime"):
+                assert LAYERS.index(node.module.split(".")[1]) <= LAYERS.index(layer), path
+
+
+def test_importing_changes_no_setting():
+    code = (
+        "import os, jax; before = dict(jax.config.values), dict(os.environ); import jaxregime; "
+        "assert all(jax.config.values[k] == v for k, v in before[0].items()) and dict(os.environ) == before[1]"
+    )
+    assert subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=False).returncode == 0
+
+
+@pytest.mark.slow
+def test_the_demo():
+    result = CliRunner().invoke(app, ["demo"])
+    assert result.exit_code == 0
+    assert re.search(r"regime 0: \w+ -> \w+", result.stdout)
+    assert "Transitions, by the level of macd" in result.stdout
+    scores = dict(re.findall(r"^([A-Z-]*HMM) +\d+ +(-[\d.]+)", result.stdout, re.MULTILINE))
+    assert set(scores) == {"HMM", "SDO-HMM", "MULTI-HMM", "GBN-HMM"}
+    assert float(scores["GBN-HMM"]) > float(scores["HMM"])
+    assert re.search(r"^2013-03-01( +[01]\.\d+)+$", result.stdout, re.MULTILINE)
+    assert sum(map(float, re.findall(r"P\(macd .*\) = ([\d.]+)", result.stdout))) == pytest.approx(1, abs=0.002)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
+def test_the_code_in_the_manual_runs(page, tmp_path):
+    code = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+    result = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stderr
