@@ -44,7 +44,10 @@ def forecast(
     def step(regimes: Array, _: None) -> tuple[Array, Array]:
         return normalise(contract("...i,ij->...j", regimes, later_move)), regimes
 
-    following = contract("...i,...ij->...j", run_filter(chain).filtered[origins], first_move)
+    log_predictive, filtered = run_filter(chain)
+    impossible = ~jnp.isfinite(log_predictive)
+    undefined = jnp.asarray(impossible.any() & (origins >= impossible.argmax()))[..., None]
+    following = contract("...i,...ij->...j", jnp.where(undefined, jnp.nan, filtered[origins]), first_move)
     regimes = jnp.moveaxis(jax.lax.scan(step, following, length=steps)[1], 0, -2)
 
     def mixed(by_regime: Array | None) -> Array | None:

@@ -62,8 +62,15 @@ def test_no_variance_collapses_at_any_scale():
     sds = [jxr.fit(scale * y, jxr.hmm(2)).marginals[0, "sd"] / scale for scale in (1, 1e-8, 1e200)]
     assert sds[0].min() > 0.02
     np.testing.assert_allclose(sds[1:], [sds[0]] * 2, rtol=1e-6)
+
+
+def test_without_a_prior_a_collapsed_start_fails_instead_of_winning():
+    y = np.append(np.zeros(30), np.random.default_rng(0).normal(size=30))
+    fit = jxr.fit(y, jxr.hmm(2), prior=None)
+    assert "failed" in fit.starts["status"].tolist()
+    assert fit.marginals[0, "sd"].min() > 0.01
     with pytest.raises(ValueError, match="variance collapsed"):
-        jxr.fit(y, jxr.hmm(2), prior=None)
+        jxr.fit(np.repeat([0.5, 9.5], 30), jxr.hmm(2), prior=None)
 
 
 def test_distant_regimes_keep_their_own_noise():

@@ -222,14 +222,14 @@ class Network(AbstractDiscrete):
         pseudo_counts = jnp.broadcast_to(
             prior.table * self._real_levels.astype(self.counts.dtype), self.counts.shape
         )
+        cost = scorer.cost(self.cardinalities[None], self.adjacency.mT).sum()
         if scorer.score == "bic":
-            cost = scorer.cost(self.cardinalities[None], self.adjacency.mT)
-            return log_dirichlet(self.tables, pseudo_counts) - jnp.sum(cost)
+            return log_dirichlet(self.tables, pseudo_counts) - cost
         # Minus the divergence of each table's posterior from its prior.
         possible = self.counts > 0
         seen = jnp.where(possible, self.counts - pseudo_counts, 0)
         by_cell = scorer.term(seen) - seen * jnp.where(possible, self.for_training(prior)._log_tables(), 0)
-        return by_cell.sum() - scorer.term(row_sum(seen), self.cardinalities[None, :, None]).sum()
+        return by_cell.sum() - scorer.term(row_sum(seen), self.cardinalities[None, :, None]).sum() - cost
 
     def supports(self) -> Self:
         used = jax.vmap(

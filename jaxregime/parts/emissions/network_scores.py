@@ -1,6 +1,7 @@
 """How well a graph explains weighted rows of levels, and the search for a better one."""
 
 import functools
+import math
 from typing import Literal, NamedTuple
 
 import jax
@@ -35,12 +36,13 @@ class Scorer(NamedTuple):
         integral = log_gamma if self.score == "bd" else lambda x: xlogy(x, x)
         return jnp.where(counts == 0, 0, integral(counts + alpha) - integral(alpha))
 
-    def cost(self, child_levels: Int[Array, "*shape"], parents: Bool[Array, "*shape N"]) -> Array | float:
-        """BIC's price for the parameters that the parents add."""
+    def cost(self, child_levels: Int[Array, "*shape"], parents: Bool[Array, "*shape N"]) -> Array:
+        """The price of having these parents."""
         if self.score == "bd":
-            return 0.0
-        table_rows = jnp.where(parents, self.cardinalities.astype(self.rows.dtype), 1).prod(axis=-1)
-        return 0.5 * jnp.log(self.rows) * (child_levels - 1) * (table_rows - 1)
+            # Prior odds of one to the number of candidates, or chance edges would multiply with the columns.
+            return math.log(max(parents.shape[-1] - 1, 1)) * parents.sum(axis=-1, dtype=self.rows.dtype)
+        sizes = jnp.broadcast_to(self.cardinalities.astype(self.rows.dtype), parents.shape)
+        return 0.5 * jnp.log(self.rows) * (child_levels - 1) * (jnp.where(parents, sizes, 1).prod(axis=-1) - 1)
 
     @property
     def rounding(self) -> Float[Array, ""]:
