@@ -10,7 +10,7 @@ import sys
 import time
 import warnings
 from concurrent.futures import ProcessPoolExecutor
-from functools import partial
+from functools import partial, wraps
 from importlib.metadata import version
 
 import jax
@@ -43,6 +43,7 @@ def iteration_times(fits, iterations):
 
 
 def in_float64(function):
+    @wraps(function)
     def call(*arguments, **options):
         with jax.enable_x64(True):
             return function(*arguments, **options)

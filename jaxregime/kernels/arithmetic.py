@@ -1,5 +1,6 @@
 """Small array operations that must be exact at zero, precise on GPUs or quick on CPUs."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
@@ -16,7 +17,9 @@ Term = TypeVar("Term")
 
 def contract(subscripts: str, *operands: ArrayLike) -> Array:
     """`einsum` at full precision. GPUs otherwise round float32 products to ten bits."""
-    return jnp.einsum(subscripts, *operands, precision="highest")
+    product = functools.partial(jnp.einsum, subscripts)
+    # A CPU is precise anyway, and slower when asked to be.
+    return jax.lax.platform_dependent(*operands, cpu=product, default=functools.partial(product, precision="highest"))
 
 
 def safe_log(x: ArrayLike) -> Array:
@@ -42,20 +45,20 @@ def add_all(terms: Sequence[Array]) -> Array:
     return combine_all(jnp.add, terms)
 
 
-def _reduce_row(combine: Callable[[Array, Array], Array], reduce: Callable[..., Array], x: Array) -> Array:
-    if not 0 < x.shape[-1] <= SHORT_AXIS:
-        return reduce(x, axis=-1)
-    return combine_all(combine, [x[..., i] for i in range(x.shape[-1])])
+def _reduce(combine: Callable[[Array, Array], Array], reduce: Callable[..., Array], x: Array, axis: int) -> Array:
+    if not 0 < x.shape[axis] <= SHORT_AXIS:
+        return reduce(x, axis=axis)
+    return combine_all(combine, [jax.lax.index_in_dim(x, i, axis % x.ndim, False) for i in range(x.shape[axis])])
 
 
-def row_sum(x: Array) -> Array:
-    """The sum over the last axis."""
-    return _reduce_row(jnp.add, jnp.sum, x)
+def row_sum(x: Array, axis: int = -1) -> Array:
+    """The sum over an axis that is usually short."""
+    return _reduce(jnp.add, jnp.sum, x, axis)
 
 
-def row_max(x: Array) -> Array:
-    """The maximum over the last axis."""
-    return _reduce_row(jnp.maximum, jnp.max, x)
+def row_max(x: Array, axis: int = -1) -> Array:
+    """The maximum over an axis that is usually short."""
+    return _reduce(jnp.maximum, jnp.max, x, axis)
 
 
 def long_sum(x: Float[Array, "*rest T"]) -> Float[Array, "*rest"]:
@@ -72,6 +75,11 @@ def cross_sum(left: Float[Array, "T I"], right: Float[Array, "T J"]) -> Float[Ar
     if left.shape[1] * right.shape[1] <= 2 * SHORT_AXIS:
         return long_sum(left.T[:, None] * right.T[None])
     return contract("ti,tj->ij", left, right)
+
+
+def take_rows(table: Array, index: Array) -> Array:
+    """`table[index]` for an index that is known to be in range."""
+    return table.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 def normalise(weights: Array) -> Array:

@@ -6,6 +6,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxregime.kernels.arithmetic import take_rows
+
 
 class Chain(NamedTuple):
     """The log potentials of one or more series, laid end to end.
@@ -47,9 +49,7 @@ class Chain(NamedTuple):
 
 def pick(transition: Float[Array, "*Z K K"], choice: Int[Array, "*rows"] | None) -> Float[Array, "... K K"]:
     """The transition matrix for entries of `Chain.picks`."""
-    if choice is None:
-        return transition
-    return transition.at[choice].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    return transition if choice is None else take_rows(transition, choice)
 
 
 def pick_rows(transition: Float[Array, "*Z K K"], choice: Int[Array, ""] | None) -> list[Float[Array, " K"]]:

@@ -34,11 +34,21 @@ def single_kernel(loop: Callable[..., Any], *, states: int) -> Callable[..., Any
     return run
 
 
-def map_within_memory(function: Callable[[Any], Any], members: Any, *, cells_each: int) -> Any:
-    """`vmap` if the members' working arrays are small together, and otherwise one member at a time."""
-    if len(jax.tree.leaves(members)[0]) * cells_each <= MOST_CELLS_AT_ONCE:
-        return jax.vmap(function)(members)
-    return lax.map(function, members)
+def stored(x: Array) -> Array:
+    """Have XLA keep an array. On a CPU it would rather work each entry out again wherever it is read."""
+    return set_xla_metadata(_identity(x.ravel()), inlineable="false").reshape(x.shape) if on_cpu() else x
+
+
+@jax.jit
+def _identity(x: Array) -> Array:
+    return x
+
+
+def within_memory(function: Callable[[Any], Any], batch: Any, *, cells_each: int) -> Any:
+    """Apply a function of a batch to all members at once if their working arrays are small, else in turn."""
+    if len(jax.tree.leaves(batch)[0]) * cells_each <= MOST_CELLS_AT_ONCE:
+        return function(batch)
+    return jax.tree.map(lambda x: x[:, 0], lax.map(function, jax.tree.map(lambda x: x[:, None], batch)))
 
 
 def _broadcast(size: int, batched: Any, arrays: Any) -> Any:

@@ -9,6 +9,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+_MANTISSA_BITS = 52
+_SQRT_HALF_BITS = 0x3FE6A09E667F3BCD
 _SHIFT = 8
 _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730)
 
@@ -18,6 +20,22 @@ def _polynomial(coefficients: list[float], x: Array) -> Array:
     for coefficient in coefficients[-2::-1]:
         total = total * x + coefficient
     return total
+
+
+@jax.custom_jvp
+def log(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    """`log` for positive, normal, finite numbers. Some JAX versions do not vectorise it in float64."""
+    if x.dtype != jnp.float64:
+        return jnp.log(x)
+    # x = 2**exponent * m with m between sqrt(1/2) and sqrt(2), and log m = 2 atanh((m - 1) / (m + 1)).
+    bits = jax.lax.bitcast_convert_type(x, jnp.int64)
+    exponent = (bits - _SQRT_HALF_BITS) >> _MANTISSA_BITS
+    m = jax.lax.bitcast_convert_type(bits - (exponent << _MANTISSA_BITS), jnp.float64)
+    s = (m - 1) / (m + 1)
+    return exponent * math.log(2) + s * _polynomial([2 / odd for odd in range(1, 21, 2)], s * s)
+
+
+log.defjvps(lambda change, _, x: change / x)
 
 
 def _shifted(x: Array) -> tuple[Array, Array, list[Array]]:
@@ -31,8 +49,8 @@ def _shifted(x: Array) -> tuple[Array, Array, list[Array]]:
 def log_gamma(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
     y, inverse, (a, b, c, d) = _shifted(x)
     series = [bernoulli / (2 * n * (2 * n - 1)) for n, bernoulli in enumerate(_BERNOULLI, 1)]
-    stirling = (x - 0.5) * jnp.log(y) - y + 0.5 * math.log(2 * math.pi)
-    return stirling + inverse * _polynomial(series, inverse * inverse) - jnp.log((a * b) * (c * d))
+    stirling = (x - 0.5) * log(y) - y + 0.5 * math.log(2 * math.pi)
+    return stirling + inverse * _polynomial(series, inverse * inverse) - log((a * b) * (c * d))
 
 
 log_gamma.defjvps(lambda change, _, x: change * digamma(x))
@@ -43,4 +61,4 @@ def digamma(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
     square = inverse * inverse
     series = [bernoulli / (2 * n) for n, bernoulli in enumerate(_BERNOULLI, 1)]
     reciprocals = (2 * x + (_SHIFT - 1)) * square * ((a + b) * c * d + (c + d) * a * b) / ((a * b) * (c * d))
-    return jnp.log(y) - 0.5 * inverse - square * _polynomial(series, square) - reciprocals
+    return log(y) - 0.5 * inverse - square * _polynomial(series, square) - reciprocals

@@ -6,10 +6,11 @@ from typing import Self
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.scipy.special import xlogy
 from jaxtyping import Array, Float
 
-from jaxregime.kernels.arithmetic import normalise, row_sum, safe_divide
+from jaxregime.kernels.arithmetic import SHORT_AXIS, normalise, row_max, row_sum, safe_divide
 from jaxregime.parts.base import AbstractPart, as_floats, check_probabilities, log_dirichlet
 from jaxregime.parts.prior import Prior
 from jaxregime.parts.supports import Simplex
@@ -67,14 +68,35 @@ class FreeStart(_AbstractGivenStart):
         return self.replace(probs=Simplex(self.probs > 0))
 
 
-def _fundamental(matrix: Float[Array, "K K"]) -> Float[Array, "K K"]:
-    """Its columns sum to the stationary distribution p, which changes by p dA times this."""
-    return jnp.linalg.inv(jnp.eye(len(matrix), dtype=matrix.dtype) - matrix + 1)
+def _invert(matrix: Float[Array, "K K"]) -> Float[Array, "K K"]:
+    """Gauss-Jordan, for positive leading minors. For few regimes LAPACK's overhead would dominate."""
+    if len(matrix) > 4 * SHORT_AXIS:
+        return jnp.linalg.inv(matrix)
+    positions = jnp.arange(len(matrix))
+
+    def eliminate(work: Array, k: Array) -> tuple[Array, None]:
+        row, column = (jax.lax.dynamic_index_in_dim(work, k, axis, allow_negative_indices=False) for axis in (0, 1))
+        pivot = jax.lax.dynamic_index_in_dim(row, k, 1, allow_negative_indices=False)
+        row = jnp.where(positions[None] == k, 1, row) / pivot
+        return jnp.where(positions[:, None] == k, row, jnp.where(positions[None] == k, 0, work) - column * row), None
+
+    return jax.lax.scan(eliminate, matrix, np.arange(len(matrix)))[0]
+
+
+def _solve_balance(matrix: Float[Array, "K K"]) -> tuple[Float[Array, " K"], Float[Array, "K K"]]:
+    """The stationary distribution p, and the matrix F for which dp = p dA F."""
+    identity = jnp.eye(len(matrix), dtype=bool)
+    # From the moves alone, since 1 - A[i, i] rounds to nothing in a very persistent chain.
+    moves = jnp.where(identity, 0, matrix)
+    leaving = row_sum(moves)
+    rate = jnp.maximum(row_max(leaving), jnp.finfo(matrix.dtype).tiny)
+    inverse = _invert(jnp.where(identity, leaving[:, None], -moves) / rate + 1)
+    entered = row_max(matrix, axis=0) > 0
+    return normalise(jnp.where(entered, jnp.maximum(row_sum(inverse, axis=0), 0), 0)), inverse / rate
 
 
 def stationary_distribution(matrix: Float[Array, "K K"]) -> Float[Array, " K"]:
-    entered = (matrix > 0).any(axis=0)
-    return normalise(jnp.where(entered, jnp.maximum(row_sum(_fundamental(matrix).T), 0), 0))
+    return _solve_balance(matrix)[0]
 
 
 class StationaryStart(AbstractStart):
@@ -88,8 +110,8 @@ class StationaryStart(AbstractStart):
     ) -> tuple[Self, AbstractTransition]:
         """There is no closed form, so take a step whose fixed point is the maximum, if it gains."""
         matrix, counts = transition.probs, transition.with_prior(moves, prior)
-        start = stationary_distribution(matrix)
-        pull = row_sum(_fundamental(matrix) * safe_divide(starts, start)[None])
+        start, sensitivity = _solve_balance(matrix)
+        pull = row_sum(sensitivity * safe_divide(starts, start)[None])
         # The start's gradient acts as extra counts. A constant per row changes no fixed point.
         least = jnp.where(matrix > 0, pull[None], jnp.inf).min(axis=1, keepdims=True)
         proposal = refit(matrix, counts + matrix * start[:, None] * (pull[None] - least))

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from jaxregime.kernels.arithmetic import long_sum, row_sum, safe_divide
-from jaxregime.kernels.execution import map_within_memory
+from jaxregime.kernels.execution import within_memory
 from jaxregime.parts.base import as_floats
 from jaxregime.parts.emissions.base import AbstractEmission, Marginals, Weights
 from jaxregime.parts.prior import Prior
@@ -50,7 +50,7 @@ class DiagonalGaussian(AbstractEmission):
             return -0.5 * row_sum(jnp.where(series.observed, terms, 0))
 
         parameters = (self.means, 1 / self.variances, jnp.log(2 * math.pi * self.variances))
-        return map_within_memory(in_regime, parameters, cells_each=series.values.size).T
+        return within_memory(jax.vmap(in_regime), parameters, cells_each=series.values.size).T
 
     def sample(self, key: PRNGKeyArray, regime: Int[Array, ""]) -> Row:
         noise = jax.random.normal(key, (self.width,), self.means.dtype)
@@ -71,7 +71,7 @@ class DiagonalGaussian(AbstractEmission):
             variance = (scatter + prior.variance * prior.noise_variance) / (total + prior.variance)
             return mean, jnp.where(total > 0, variance, prior.noise_variance)
 
-        means, variances = map_within_memory(in_regime, weights.regimes.T, cells_each=columns.size)
+        means, variances = within_memory(jax.vmap(in_regime), weights.regimes.T, cells_each=columns.size)
         return self.replace(means=means, variances=jnp.where(collapsed(variances, prior), jnp.nan, variances))
 
     def log_prior(self, prior: Prior) -> Float[Array, ""]:

@@ -11,7 +11,7 @@ from jax.scipy.linalg import cho_solve, solve_triangular
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from jaxregime.kernels.arithmetic import contract, cross_sum, row_sum, safe_divide
-from jaxregime.kernels.execution import MOST_CELLS_AT_ONCE, map_within_memory
+from jaxregime.kernels.execution import MOST_CELLS_AT_ONCE, within_memory
 from jaxregime.parts.base import as_floats
 from jaxregime.parts.emissions.base import AbstractEmission, Marginals, Weights
 from jaxregime.parts.emissions.diagonal_gaussian import collapsed
@@ -104,8 +104,8 @@ class Gaussian(AbstractEmission):
 
     def log_prob(self, series: Series) -> Float[Array, "T K"]:
         parameters = (self.means, self.covariances)
-        return map_within_memory(
-            lambda p: _log_density(series, *p), parameters, cells_each=self._cells_each(series)
+        return within_memory(
+            jax.vmap(lambda p: _log_density(series, *p)), parameters, cells_each=self._cells_each(series)
         ).T
 
     def sample(self, key: PRNGKeyArray, regime: Int[Array, ""]) -> Row:
@@ -130,7 +130,7 @@ class Gaussian(AbstractEmission):
             return mean, jnp.where(total > 0, covariance, noise)
 
         given = (weights.regimes.T, self.means, self.covariances)
-        means, covariances = map_within_memory(in_regime, given, cells_each=self._cells_each(series))
+        means, covariances = within_memory(jax.vmap(in_regime), given, cells_each=self._cells_each(series))
         unexplained = jnp.diagonal(jnp.linalg.cholesky(covariances), axis1=1, axis2=2) ** 2
         failed = collapsed(unexplained, prior).any()
         return self.replace(means=means, covariances=jnp.where(failed, jnp.nan, covariances))

@@ -1,6 +1,7 @@
 """A Bayesian network over the categorical columns in each regime."""
 
-from typing import Literal, Self
+from collections.abc import Callable
+from typing import Literal, NamedTuple, Self
 
 import equinox as eqx
 import jax
@@ -12,9 +13,9 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from jaxregime.graphs.dag import EdgeRules, topological_order
 from jaxregime.graphs.exact import MOST_NODES
-from jaxregime.graphs.families import family_cells, joint_cells, network_cells, used_rows
-from jaxregime.kernels.arithmetic import draw_level, normalise, row_sum, safe_log, softmax
-from jaxregime.kernels.execution import map_within_memory
+from jaxregime.graphs.families import family_cells, joint_cells, network_cells, packed_rows, used_rows
+from jaxregime.kernels.arithmetic import draw_level, normalise, row_sum, safe_log, softmax, take_rows
+from jaxregime.kernels.execution import stored, within_memory
 from jaxregime.kernels.special import digamma
 from jaxregime.parts.base import as_floats, as_integers, check_probabilities, log_dirichlet
 from jaxregime.parts.emissions import completions as completed
@@ -34,6 +35,24 @@ _GIVEN_TABLE_ROWS = 1000.0  # how much data a given table is taken to rest on
 
 def can_search_exactly(nodes: int, levels: int) -> bool:
     return nodes <= MOST_NODES and (levels + 1) ** nodes <= MOST_MARGIN_CELLS
+
+
+class _Packed(NamedTuple):
+    """The rows of the tables that can be in use."""
+
+    counts: Float[Array, "K R L"]
+    log_tables: Float[Array, "K R L"]
+    child_levels: Int[Array, "K R"]
+    starts: Int[Array, "K N"]  # each child's first cell
+
+
+def _offsets(count: int, size: int) -> Int[np.ndarray, "count 1"]:
+    return (np.arange(count, dtype=np.int32) * size)[:, None]
+
+
+def _on_flat(function: Callable[[Array], Array], x: Array) -> Array:
+    """A short last axis would stop XLA from vectorising."""
+    return stored(function(x.ravel())).reshape(x.shape)
 
 
 class Network(AbstractDiscrete):
@@ -134,21 +153,27 @@ class Network(AbstractDiscrete):
     def for_training(self, prior: Prior) -> Self:
         return self.replace(variational=self._scorer(prior).score == "bd")
 
-    def _log_tables(self) -> Float[Array, "K N Q L"]:
-        if not self.variational:
-            return safe_log(self.tables)
-        # The variational bound uses the expected log of each entry.
-        possible = self.counts > 0
-        expected = digamma(jnp.where(possible, self.counts, 1)) - digamma(row_sum(self.counts))[..., None]
-        return jnp.where(possible, expected, -jnp.inf)
+    def _packed(self) -> _Packed:
+        regimes, _, table_rows, levels = self.counts.shape
+        rows, starts = packed_rows(self.adjacency, levels, self.max_parents)
+        counts = stored(take_rows(self.counts.reshape(-1, levels), rows + _offsets(regimes, self.counts[0].size // levels)))
+        totals = stored(row_sum(counts))
+        if self.variational:  # the bound uses the expected log of each entry
+            log_tables = _on_flat(digamma, jnp.where(counts > 0, counts, 1)) - stored(digamma(totals))[..., None]
+        else:
+            log_tables = safe_log(counts / totals[..., None])
+        child_levels = take_rows(self.cardinalities, rows // table_rows)
+        return _Packed(counts, stored(jnp.where(counts > 0, log_tables, -jnp.inf)), child_levels, starts * levels)
 
     def _log_joint(self, columns: Int[Array, "N M"]) -> Float[Array, "K M"]:
-        def in_regime(given: tuple[Array, Array]) -> Float[Array, " M"]:
-            adjacency, log_tables = given
-            cells = network_cells(columns, adjacency, self.levels, self.max_parents)
-            return row_sum(jnp.take(log_tables.ravel(), cells, mode="clip").T)
+        def in_regimes(given: tuple[Array, Array, Array]) -> Float[Array, "K M"]:
+            adjacency, log_tables, starts = given
+            starts += _offsets(len(adjacency), log_tables[0].size)
+            cells = network_cells(columns, adjacency, self.levels, self.max_parents) + starts[..., None]
+            return row_sum(take_rows(log_tables.ravel(), cells), axis=1)
 
-        return map_within_memory(in_regime, (self.adjacency, self._log_tables()), cells_each=columns.size)
+        packed = self._packed()
+        return stored(within_memory(in_regimes, (self.adjacency, packed.log_tables, packed.starts), cells_each=columns.size))
 
     def log_prob(self, series: Series) -> Float[Array, "T K"]:
         rows = completed.distinct_rows(series, self.levels)
@@ -208,28 +233,28 @@ class Network(AbstractDiscrete):
 
             adjacency = searched() if search is True else lax.cond(search, searched, lambda: self.adjacency)
 
-        def count(given: tuple[Array, Array]) -> Float[Array, " cells"]:
-            cells = network_cells(rows.columns, given[0], self.levels, self.max_parents)
-            return jax.ops.segment_sum(jnp.tile(given[1], len(cells)), cells.ravel(), self.counts[0].size)
+        def count(given: tuple[Array, Array]) -> Float[Array, "K cells"]:
+            cells, size = network_cells(rows.columns, given[0], self.levels, self.max_parents), self.counts[0, 0].size
+            families = cells.shape[0] * cells.shape[1]
+            cells += _offsets(families, size).reshape(*cells.shape[:2], 1)
+            shares = jnp.broadcast_to(given[1][:, None], cells.shape)
+            return jax.ops.segment_sum(shares.ravel(), cells.ravel(), families * size).reshape(len(cells), -1)
 
-        counts = map_within_memory(count, (adjacency, weight), cells_each=rows.columns.size)
+        counts = within_memory(count, (adjacency, weight), cells_each=rows.columns.size)
         counts = counts.reshape(self.counts.shape)
         added = prior.table or (row_sum(counts) == 0)[..., None]  # an unseen row is uniform
         return self.replace(adjacency=adjacency, counts=jnp.where(self._real_levels, counts + added, 0))
 
     def log_prior(self, prior: Prior) -> Float[Array, ""]:
-        scorer = self._scorer(prior)
-        pseudo_counts = jnp.broadcast_to(
-            prior.table * self._real_levels.astype(self.counts.dtype), self.counts.shape
-        )
+        scorer, (counts, log_tables, child_levels, _) = self._scorer(prior), self.for_training(prior)._packed()
         cost = scorer.cost(self.cardinalities[None], self.adjacency.mT).sum()
         if scorer.score == "bic":
-            return log_dirichlet(self.tables, pseudo_counts) - cost
+            real = np.arange(self.levels)[None, None] < child_levels[..., None]
+            return log_dirichlet(normalise(counts), prior.table * real.astype(counts.dtype)) - cost
         # Minus the divergence of each table's posterior from its prior.
-        possible = self.counts > 0
-        seen = jnp.where(possible, self.counts - pseudo_counts, 0)
-        by_cell = scorer.term(seen) - seen * jnp.where(possible, self.for_training(prior)._log_tables(), 0)
-        return by_cell.sum() - scorer.term(row_sum(seen), self.cardinalities[None, :, None]).sum() - cost
+        seen = jnp.where(counts > 0, counts - prior.table, 0)
+        by_cell = scorer.term(seen.ravel()) - (seen * jnp.where(counts > 0, log_tables, 0)).ravel()
+        return by_cell.sum() - scorer.term(stored(row_sum(seen)), stored(child_levels)).sum() - cost
 
     def supports(self) -> Self:
         used = jax.vmap(

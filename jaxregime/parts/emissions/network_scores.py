@@ -16,6 +16,7 @@ from jaxregime.graphs.exact import exact_search, members
 from jaxregime.graphs.families import family_cells, joint_index
 from jaxregime.graphs.greedy import greedy_search
 from jaxregime.kernels.arithmetic import contract
+from jaxregime.kernels.execution import stored
 from jaxregime.kernels.special import log_gamma
 
 Score = Literal["bd", "bic"]
@@ -66,13 +67,13 @@ def _all_scores(scorer: Scorer, joint: Float[Array, "K J"]) -> Float[Array, "K N
     # An extra level on each axis holds the sum over it, which puts every marginal table in one array.
     margins = _along_each_axis(np.vstack([np.eye(levels), np.ones(levels)]), joint, nodes)
     absent_or_present = np.array([[0] * levels + [1], [1] * levels + [0]])
-    by_family = _along_each_axis(absent_or_present, scorer.term(margins), nodes)
+    by_family = _along_each_axis(absent_or_present, stored(scorer.term(margins)), nodes)
 
     summed = [
         margins.reshape(regimes, -1, levels + 1, (levels + 1) ** child)[:, :, -1] for child in range(nodes)
     ]
-    row_counts = jnp.stack([x.reshape(regimes, -1) for x in summed], axis=1)
-    row_terms = scorer.term(row_counts, scorer.cardinalities[None, :, None]).reshape(regimes * nodes, -1)
+    row_counts = stored(jnp.stack([x.reshape(regimes, -1) for x in summed], axis=1))
+    row_terms = stored(scorer.term(row_counts, scorer.cardinalities[None, :, None])).reshape(regimes * nodes, -1)
     by_parents = _along_each_axis(absent_or_present, row_terms, nodes - 1).reshape(regimes, nodes, -1)
 
     sets, children = np.arange(2**nodes)[None], np.arange(nodes)[:, None]
@@ -107,7 +108,7 @@ def search_exactly(
         sets = jnp.sum(graphs * (1 << np.arange(nodes, dtype=np.int32))[None, :, None], axis=1)
         return _keep_unless_better(scorer, rules, graphs, scores[np.arange(nodes)[None], sets])
 
-    return jax.vmap(in_regime)(_all_scores(scorer, joint), adjacency)
+    return jax.vmap(in_regime)(stored(_all_scores(scorer, joint)), adjacency)
 
 
 def search_greedily(

@@ -1,0 +1,105 @@
+"""The scaled forward and backward recursions, over L steps in each of B lanes.
+
+A step waits for the one before, which leaves most of a processor idle when there are few states. The rows
+are then cut into blocks that run side by side, each in its own lane. Multiplying out each block first gives
+the exact message at its edges.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxregime.kernels.arithmetic import SHORT_AXIS, add_all, contract
+from jaxregime.kernels.chain import pick, pick_rows
+from jaxregime.kernels.execution import MOST_UNROLLED_STATES, single_kernel
+
+
+class Steps(NamedTuple):
+    evidence: Float[Array, "L K B"]
+    ends: Bool[Array, "L B"]
+    picks: Int[Array, " L"] | None = None
+
+
+def _states(message: Float[Array, "*R K B"]) -> list[Float[Array, "*R 1 B"]]:
+    return [message[..., state : state + 1, :] for state in range(message.shape[-2])]
+
+
+def total(message: Float[Array, "*R K B"]) -> Float[Array, "*R 1 B"]:
+    if message.shape[-2] > MOST_UNROLLED_STATES:
+        return message.sum(axis=-2, keepdims=True)
+    return add_all(_states(message))
+
+
+def _move(message: Float[Array, "*R K B"], transition: Array, choice: Array | None) -> Float[Array, "*R K B"]:
+    # Picking a matrix for a product copies it, so written-out terms stay ahead for longer.
+    if message.shape[-2] > (2 * SHORT_AXIS if choice is None else MOST_UNROLLED_STATES):
+        return contract("i,ij->j", message[:, 0], pick(transition, choice))[:, None]
+    shape = (1,) * (message.ndim - 2) + (-1, 1)
+    rows = zip(_states(message), pick_rows(transition, choice), strict=True)
+    return add_all([origin * row.reshape(shape) for origin, row in rows])
+
+
+def _forward(predicted: Float[Array, "K B"], transition: Array, steps: Steps) -> tuple[Array, Array]:
+    """The prediction past the last step, and p(state t, row t | earlier rows) at each."""
+
+    def step(predicted: Array, row: Steps) -> tuple[Array, Array]:
+        joint = predicted * row.evidence
+        return jnp.where(row.ends[None], 1, _move(joint, transition, row.picks) * (1 / total(joint))), joint
+
+    return lax.scan(step, predicted, steps)
+
+
+def _backward(ahead: Float[Array, "K B"], transposed: Array, steps: Steps, joint: Array) -> tuple[Array, Array | None]:
+    """p(later rows | state t), scaled so that its product with `joint` is the smoothed probability.
+
+    Several lanes also add up the expected moves over A, which is cheapest while each step is in the cache.
+    """
+    states, lanes = ahead.shape
+
+    def step(carry: tuple[Array, Array | None], given: tuple[Steps, Array]) -> tuple[tuple, Array]:
+        (ahead, pairs), (row, joint) = carry, given
+        later = jnp.where(row.ends[None], 1, _move(ahead, transposed, row.picks))
+        scale = 1 / total(joint * later)
+        if pairs is not None:
+            pairs += joint[:, None] * jnp.where(row.ends[None], 0, ahead * scale)[None]
+        return (row.evidence * (later * scale), pairs), later * scale
+
+    no_pairs = jnp.zeros((states, states, lanes), ahead.dtype) if lanes > 1 else None
+    (_, pairs), later = lax.scan(step, (ahead, no_pairs), (steps, joint), reverse=True)
+    return later, pairs
+
+
+def _multiply_out(transposed: Float[Array, "K K"], steps: Steps) -> Float[Array, "K K B"]:
+    """Each lane's product of diag(evidence) A over its steps, transposed and up to a factor."""
+    _, states, lanes = steps.evidence.shape
+
+    def step(product: Array, row: Steps) -> tuple[Array, None]:
+        mass = total(product)
+        moved = jnp.where(row.ends[None, None], mass, _move(product, transposed, None))
+        return moved * (row.evidence / total(mass[:, 0]))[None], None
+
+    identity = jnp.broadcast_to(jnp.eye(states, dtype=transposed.dtype)[..., None], (states, states, lanes))
+    return lax.scan(step, identity, steps, reverse=True)[0]
+
+
+def _sweep_lanes(first: Array, last: Array, transition: Array, steps: Steps) -> tuple[Array, Array, Array]:
+    states = len(first)
+    beyond, joint = single_kernel(_forward, states=states)(first, transition, steps)
+    if first.shape[1] > 1:  # the edges gave each lane's first prediction only up to a factor
+        joint = joint.at[0].multiply(total(jnp.roll(beyond, 1, axis=1)) / total(first))
+    return joint, *single_kernel(_backward, states=states)(last, transition.mT, steps, joint)
+
+
+def sweep(transition: Float[Array, "*Z K K"], steps: Steps) -> tuple[Array, Array, Array]:
+    """The results of `_forward` and `_backward`. Several lanes need a constant transition."""
+    _, states, lanes = steps.evidence.shape
+    flat = jnp.ones((lanes, states, 1), transition.dtype)
+    if lanes == 1:
+        return _sweep_lanes(flat[0], flat[0], transition, steps)
+    # The blocks form a short chain of their own.
+    products = single_kernel(_multiply_out, states=states)(transition.T, steps).T
+    blocks = Steps(flat, jnp.zeros((lanes, 1), bool), jnp.arange(lanes, dtype=jnp.int32))
+    first, later, _ = _sweep_lanes(flat[0], flat[0], products, blocks)
+    return _sweep_lanes(first[..., 0].T, jnp.roll(later[..., 0].T, -1, axis=1), transition, steps)
