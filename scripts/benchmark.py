@@ -60,10 +60,15 @@ class GaussianProblem:
         rng = np.random.default_rng(0)
         self.regimes, self.start = regimes, np.full(regimes, 1 / regimes)
         self.moves = 0.9 * np.eye(regimes) + 0.1 * rng.dirichlet(np.ones(regimes), regimes)
-        self.means, self.variances = rng.normal(0, 2, (regimes, columns)), rng.uniform(0.5, 2, (regimes, columns))
+        self.means, self.variances = (
+            rng.normal(0, 2, (regimes, columns)),
+            rng.uniform(0.5, 2, (regimes, columns)),
+        )
         with jax.enable_x64(True):
             emission = jxr.DiagonalGaussian(self.means, self.variances)
-            self.model = jxr.RegimeModel(jxr.FreeStart(self.start), jxr.ConstantTransition(self.moves), emission)
+            self.model = jxr.RegimeModel(
+                jxr.FreeStart(self.start), jxr.ConstantTransition(self.moves), emission
+            )
             self.series = jxr.simulate(self.model, jax.random.key(0), rows).series
         self.values = np.array(self.series.values)
         self.frame, self.spec = pd.DataFrame(self.values), jxr.hmm(regimes, emission="diagonal_gaussian")
@@ -78,8 +83,15 @@ class GaussianProblem:
     def hmmlearn(self, iterations=1):
         from hmmlearn.hmm import GaussianHMM
 
-        peer = GaussianHMM(self.regimes, n_iter=iterations, tol=-np.inf, init_params="", implementation="scaling")
-        peer.startprob_, peer.transmat_, peer.means_, peer.covars_ = self.start, self.moves, self.means, self.variances
+        peer = GaussianHMM(
+            self.regimes, n_iter=iterations, tol=-np.inf, init_params="", implementation="scaling"
+        )
+        peer.startprob_, peer.transmat_, peer.means_, peer.covars_ = (
+            self.start,
+            self.moves,
+            self.means,
+            self.variances,
+        )
         return peer
 
 
@@ -130,14 +142,24 @@ def inference(task, rows=100_000):
 def random_gbn(rng, cardinalities, edge_share, regimes=4, max_parents=3):
     """Z is column 0."""
     nodes, levels = len(cardinalities), max(cardinalities)
-    graphs, tables = np.zeros((regimes, nodes, nodes), bool), np.zeros((regimes, nodes, levels**max_parents, levels))
+    graphs, tables = (
+        np.zeros((regimes, nodes, nodes), bool),
+        np.zeros((regimes, nodes, levels**max_parents, levels)),
+    )
     for graph, table in zip(graphs, tables, strict=True):
         order = rng.permutation(nodes)
         for position, child in enumerate(order):
-            graph[rng.permutation(order[:position])[rng.random(position) < edge_share][:max_parents], child] = True
-            table[child, :, : cardinalities[child]] = rng.dirichlet(np.ones(cardinalities[child]), table.shape[1])
+            graph[
+                rng.permutation(order[:position])[rng.random(position) < edge_share][:max_parents], child
+            ] = True
+            table[child, :, : cardinalities[child]] = rng.dirichlet(
+                np.ones(cardinalities[child]), table.shape[1]
+            )
     moves = 0.3 * np.eye(regimes) + 0.7 * np.eye(regimes)[np.arange(cardinalities[0]) % regimes, None]
-    start, transition = jxr.FixedStart(np.full(regimes, 1 / regimes)), jxr.DrivenTransition(0.96 * moves + 0.01)
+    start, transition = (
+        jxr.FixedStart(np.full(regimes, 1 / regimes)),
+        jxr.DrivenTransition(0.96 * moves + 0.01),
+    )
     return jxr.RegimeModel(start, transition, jxr.Network(graphs, tables, cardinalities))
 
 
@@ -148,7 +170,9 @@ def gbn_iteration(members=32, rows=667):
     rng = np.random.default_rng(0)
     with jax.enable_x64(True):
         models = [random_gbn(rng, (4, *rng.integers(2, 6, 3)), 0.5) for _ in range(members)]
-        samples = [np.array(jxr.simulate(m, jax.random.key(i), rows).series.levels) for i, m in enumerate(models)]
+        samples = [
+            np.array(jxr.simulate(m, jax.random.key(i), rows).series.levels) for i, m in enumerate(models)
+        ]
     frames = [pd.DataFrame(sample) for sample in samples]
     symbols = [np.unique(sample, axis=0, return_inverse=True)[1].reshape(-1, 1) for sample in samples]
 
@@ -175,7 +199,12 @@ def structure_sample(rows=50_000):
 def our_structure_step():
     """A whole iteration from empty graphs: two E-steps as well as the search, and soft weights on every row."""
     truth, series, regimes = structure_sample()
-    margins = np.array([[np.bincount(column, minlength=3) for column in np.asarray(series.levels)[regimes == k].T] for k in range(4)])
+    margins = np.array(
+        [
+            [np.bincount(column, minlength=3) for column in np.asarray(series.levels)[regimes == k].T]
+            for k in range(4)
+        ]
+    )
     tables = np.repeat((margins / margins.sum(axis=-1, keepdims=True))[:, :, None], 27, axis=2)
     start = jxr.RegimeModel(truth.initial, truth.transition, jxr.Network(np.zeros((4, 30, 30)), tables))
     seconds = best_times({"array": lambda: jxr.em(start, series, max_iter=1)}, 3)["array"]
@@ -221,7 +250,9 @@ def main(wanted):
         times = measure()
         peers = {peer: time for peer, time in times.items() if peer not in OURS}
         fastest = min(peers.values())
-        ours = (f"{times[level]:,.1f} ({fastest / times[level]:.1f}x)" if level in times else "" for level in OURS)
+        ours = (
+            f"{times[level]:,.1f} ({fastest / times[level]:.1f}x)" if level in times else "" for level in OURS
+        )
         listed = ", ".join(f"{peer} {time:,.0f}" for peer, time in peers.items())
         print(f"| {name} | {unit} | {' | '.join(ours)} | {listed} | {target}x |", flush=True)
 

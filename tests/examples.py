@@ -22,7 +22,9 @@ def random_tables(rng, shape, cardinalities, levels, concentration=1.0):
     """[K, N, ..., L], with zeros past each column's cardinality."""
     tables = np.zeros((*shape, levels))
     for column, size in enumerate(cardinalities):
-        tables[:, column, ..., :size] = rng.dirichlet(np.full(size, concentration), tables[:, column].shape[:-1])
+        tables[:, column, ..., :size] = rng.dirichlet(
+            np.full(size, concentration), tables[:, column].shape[:-1]
+        )
     return tables
 
 
@@ -36,7 +38,9 @@ def random_model(rng, kind, regimes=2, cardinalities=(2, 3, 2), levels=None, max
         tables = random_tables(rng, (regimes, nodes, levels**max_parents), cardinalities, levels)
         emission = jxr.Network(graphs, tables, cardinalities, **network)
     probs = 0.5 * np.eye(regimes) + 0.5 * rng.dirichlet(np.ones(regimes), (levels, regimes))
-    transition = jxr.DrivenTransition(probs, 1) if kind in ("sdo", "gbn") else jxr.ConstantTransition(probs[0])
+    transition = (
+        jxr.DrivenTransition(probs, 1) if kind in ("sdo", "gbn") else jxr.ConstantTransition(probs[0])
+    )
     return jxr.RegimeModel(jxr.FreeStart(rng.dirichlet(np.full(regimes, 3))), transition, emission)
 
 

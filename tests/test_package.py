@@ -17,7 +17,11 @@ def test_each_layer_imports_only_from_those_above_it():
     for path in (ROOT / "jaxregime").rglob("*.py"):
         layer = Path(path.relative_to(ROOT).parts[1]).stem
         for node in ast.walk(ast.parse(path.read_text())):
-            if layer != "__init__" and isinstance(node, ast.ImportFrom) and node.module.startswith("jaxregime"):
+            if (
+                layer != "__init__"
+                and isinstance(node, ast.ImportFrom)
+                and node.module.startswith("jaxregime")
+            ):
                 assert LAYERS.index(node.module.split(".")[1]) <= LAYERS.index(layer), path
 
 
@@ -39,12 +43,18 @@ def test_the_demo():
     assert set(scores) == {"HMM", "SDO-HMM", "MULTI-HMM", "GBN-HMM"}
     assert float(scores["GBN-HMM"]) > float(scores["HMM"])
     assert re.search(r"^2013-03-01( +[01]\.\d+)+$", result.stdout, re.MULTILINE)
-    assert sum(map(float, re.findall(r"P\(macd .*\) = ([\d.]+)", result.stdout))) == pytest.approx(1, abs=0.002)
+    assert sum(map(float, re.findall(r"P\(macd .*\) = ([\d.]+)", result.stdout))) == pytest.approx(
+        1, abs=0.002
+    )
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name
+)
 def test_the_code_in_the_manual_runs(page, tmp_path):
     code = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
-    result = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True, check=False)
+    result = subprocess.run(
+        [sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True, check=False
+    )
     assert result.returncode == 0, result.stderr

@@ -45,8 +45,10 @@ def network_cells(
     return cells.astype(jnp.int32).reshape(regimes, nodes, -1)
 
 
-def packed_rows(adjacency: Bool[Array, "K N N"], levels: int, slots: int) -> tuple[Int[Array, "K R"], Int[Array, "K N"]]:
-    """The rows that can be in use, among a graph's tables laid end to end, and where each child's begin.
+def packed_rows(
+    adjacency: Bool[Array, "K N N"], levels: int, slots: int
+) -> tuple[Int[Array, "K R"], Int[np.ndarray, " R"], Int[Array, "K N"]]:
+    """The child and the position of each row that can be in use, and where each child's rows begin.
 
     In a DAG, the node with the i-th fewest parents has at most i. With few nodes that leaves out most rows.
     """
@@ -57,7 +59,7 @@ def packed_rows(adjacency: Bool[Array, "K N N"], levels: int, slots: int) -> tup
     rank = stored(jnp.sum(key[:, None, :] < key[:, :, None], axis=-1, dtype=jnp.int32))
     child = stored(jnp.argmax(rank[:, None, :] == np.arange(nodes)[None, :, None], axis=-1).astype(jnp.int32))
     within = (np.arange(len(owner)) - starts[owner]).astype(np.int32)
-    return child[:, owner] * levels**slots + within[None], stored(jnp.asarray(starts, jnp.int32)[rank])
+    return stored(child[:, owner]), within, jnp.asarray(starts, jnp.int32)[rank]
 
 
 def used_rows(parents: Bool[Array, " N"], cardinalities: Int[Array, " N"], levels: int, slots: int) -> Array:

@@ -19,7 +19,9 @@ def contract(subscripts: str, *operands: ArrayLike) -> Array:
     """`einsum` at full precision. GPUs otherwise round float32 products to ten bits."""
     product = functools.partial(jnp.einsum, subscripts)
     # A CPU is precise anyway, and slower when asked to be.
-    return jax.lax.platform_dependent(*operands, cpu=product, default=functools.partial(product, precision="highest"))
+    return jax.lax.platform_dependent(
+        *operands, cpu=product, default=functools.partial(product, precision="highest")
+    )
 
 
 def safe_log(x: ArrayLike) -> Array:
@@ -45,10 +47,14 @@ def add_all(terms: Sequence[Array]) -> Array:
     return combine_all(jnp.add, terms)
 
 
-def _reduce(combine: Callable[[Array, Array], Array], reduce: Callable[..., Array], x: Array, axis: int) -> Array:
+def _reduce(
+    combine: Callable[[Array, Array], Array], reduce: Callable[..., Array], x: Array, axis: int
+) -> Array:
     if not 0 < x.shape[axis] <= SHORT_AXIS:
         return reduce(x, axis=axis)
-    return combine_all(combine, [jax.lax.index_in_dim(x, i, axis % x.ndim, False) for i in range(x.shape[axis])])
+    return combine_all(
+        combine, [jax.lax.index_in_dim(x, i, axis % x.ndim, False) for i in range(x.shape[axis])]
+    )
 
 
 def row_sum(x: Array, axis: int = -1) -> Array:
@@ -63,11 +69,11 @@ def row_max(x: Array, axis: int = -1) -> Array:
 
 def long_sum(x: Float[Array, "*rest T"]) -> Float[Array, "*rest"]:
     """The sum over a long last axis. Adding slices first lets XLA fuse the terms instead of storing them."""
-    for _ in range(2):
-        length = x.shape[-1] // SHORT_AXIS
-        if length >= SHORT_AXIS and x.shape[-1] % SHORT_AXIS == 0:
-            x = add_all([x[..., i * length : (i + 1) * length] for i in range(SHORT_AXIS)])
-    return x.sum(axis=-1)
+    length = x.shape[-1] // SHORT_AXIS
+    if length < SHORT_AXIS:
+        return x.sum(axis=-1)
+    folded = add_all([x[..., i * length : (i + 1) * length] for i in range(SHORT_AXIS)])
+    return folded.sum(axis=-1) + x[..., SHORT_AXIS * length :].sum(axis=-1)
 
 
 def cross_sum(left: Float[Array, "T I"], right: Float[Array, "T J"]) -> Float[Array, "I J"]:

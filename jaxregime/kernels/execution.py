@@ -36,12 +36,17 @@ def single_kernel(loop: Callable[..., Any], *, states: int) -> Callable[..., Any
 
 def stored(x: Array) -> Array:
     """Have XLA keep an array. On a CPU it would rather work each entry out again wherever it is read."""
-    return set_xla_metadata(_identity(x.ravel()), inlineable="false").reshape(x.shape) if on_cpu() else x
+    return set_xla_metadata(_flatten(x), inlineable="false").reshape(x.shape) if on_cpu() else x
 
 
 @jax.jit
-def _identity(x: Array) -> Array:
-    return x
+def _flatten(x: Array) -> Array:
+    return x.ravel()  # which also settles the layout in memory
+
+
+def on_flat(function: Callable[[Array], Array], x: Array) -> Array:
+    """An elementwise function as one long loop. XLA does not vectorise over a short last axis."""
+    return stored(function(stored(x).ravel())).reshape(x.shape)
 
 
 def within_memory(function: Callable[[Any], Any], batch: Any, *, cells_each: int) -> Any:

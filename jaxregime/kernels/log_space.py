@@ -43,18 +43,22 @@ def run_smoother(chain: Chain) -> Smoothed:
     log_transition = _finite(chain.log_transition)
 
     def step(carry: tuple[Array, Array], row: tuple) -> tuple[tuple[Array, Array], Array]:
-        smoothed_next, moves = carry
-        log_now, end, choice = row
+        (smoothed_next, sums), (log_now, end, choice) = carry, row
         origin_given_next = jax.nn.softmax(log_now[:, None] + pick(log_transition, choice), axis=0)
         pair = jnp.where(end, 0, origin_given_next * smoothed_next[None])
         smoothed = jnp.where(end, jnp.exp(log_now), pair.sum(axis=1))
         smoothed = smoothed / smoothed.sum()  # rounding would otherwise build up over a long series
-        return (smoothed, moves + pair if choice is None else moves.at[choice].add(pair)), smoothed
 
-    start = (jnp.zeros_like(chain.log_initial), jnp.zeros_like(log_transition))
-    (_, moves), smoothed = lax.scan(step, start, (log_filtered, chain.ends, chain.picks), reverse=True)
+        # Kahan's summation, for the same reason.
+        where = ... if choice is None else choice
+        moves, lost = jnp.unstack(sums[where], axis=-1)
+        added = moves + (pair + lost)
+        return (smoothed, sums.at[where].set(jnp.stack([added, (pair + lost) - (added - moves)], -1))), smoothed
+
+    start = (jnp.zeros_like(chain.log_initial), jnp.zeros((*log_transition.shape, 2), log_transition.dtype))
+    (_, sums), smoothed = lax.scan(step, start, (log_filtered, chain.ends, chain.picks), reverse=True)
     smoothed = jnp.where(chain.valid[:, None], smoothed, 0)
-    return Smoothed(log_predictive.sum(), jnp.exp(log_filtered), smoothed, moves)
+    return Smoothed(log_predictive.sum(), jnp.exp(log_filtered), smoothed, sums[..., 0])
 
 
 def sample_path(chain: Chain, key: PRNGKeyArray) -> Int[Array, " T"]:

@@ -4,28 +4,62 @@ Underflow loses at most the smallest normal number from an entry. If every predi
 the loss is below rounding error. Each function returns its result and whether that held.
 """
 
-import os
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from jaxregime.kernels.arithmetic import cross_sum, finite_shift, row_max, row_sum
+from jaxregime.kernels.arithmetic import SHORT_AXIS, cross_sum, finite_shift, row_max, row_sum
 from jaxregime.kernels.chain import Chain, Filtered, Smoothed
-from jaxregime.kernels.execution import stored
+from jaxregime.kernels.execution import on_flat, stored
 from jaxregime.kernels.special import log
 from jaxregime.kernels.sweeps import Steps, sweep
 
 # Multiplying out a block costs K times as much as a sweep, so it pays only for few states.
-MOST_STATES_IN_LANES = int(os.environ.get("MS", 4))
-LANES = int(os.environ.get("LANES", 64))
+MOST_STATES_IN_LANES = 4
+# Strides that are powers of two would crowd the cache, so this is not one, and blocks have an odd length.
+LANES = 56
 SHORTEST_BLOCK = 4
 
 
-def _lanes(chain: Chain) -> int:
+class _Layout(NamedTuple):
+    """Between [T, ...] and [L, ..., B], in which each lane holds a block of consecutive rows."""
+
+    rows: int
+    lanes: int
+
+    @property
+    def steps(self) -> int:
+        return self.rows if self.lanes == 1 else -(-self.rows // self.lanes) | 1
+
+    def to_lanes(self, x: Array, fill: int) -> Array:
+        spare = [(0, self.steps * self.lanes - self.rows)] + [(0, 0)] * (x.ndim - 1)
+        blocks = stored(jnp.pad(x, spare, constant_values=fill)).reshape(self.lanes, -1, *x.shape[1:])
+        return jnp.moveaxis(blocks, 0, -1) if self.lanes == 1 else stored(jnp.moveaxis(blocks, 0, -1))
+
+    def to_rows(self, x: Array) -> Array:
+        return jnp.moveaxis(x, -1, 0).reshape(-1, *x.shape[1:-1])[: self.rows]
+
+
+def _layout(chain: Chain) -> _Layout:
     rows, states = chain.log_emission.shape
     pays = chain.picks is None and states <= MOST_STATES_IN_LANES and rows >= LANES * SHORTEST_BLOCK
-    return LANES if pays else 1
+    return _Layout(rows, LANES if pays else 1)
+
+
+def _flags(chain: Chain, layout: _Layout) -> tuple[Array, Array, Array]:
+    """`valid`, `restarts` and `ends` in lanes. They travel as one array, since a change of layout is dear."""
+    packed = 1 * ~chain.valid + 2 * chain.restarts + 4 * chain.ends
+    flags = layout.to_lanes(packed.astype(jnp.int32), 0b111)[:, None]
+    return flags & 1 == 0, flags & 2 > 0, flags & 4 > 0
+
+
+def _sums_pairs_in_loop(chain: Chain, layout: _Layout) -> bool:
+    """That is cheapest for few states, as long as a running sum stays precise."""
+    per_row = chain.log_transition.ndim == 3 and chain.index is None
+    precise = layout.steps * jnp.finfo(chain.log_emission.dtype).eps < 1e-3
+    return len(chain.log_initial) <= SHORT_AXIS and precise and not per_row
 
 
 def _sum_pairs(chain: Chain, origin: Float[Array, "T K"], target: Float[Array, "T K"]) -> Array:
@@ -41,41 +75,33 @@ def _sum_pairs(chain: Chain, origin: Float[Array, "T K"], target: Float[Array, "
 
 def _run(chain: Chain) -> tuple[Filtered, Smoothed, Bool[Array, ""]]:
     """XLA drops the backward sweep where only the filter is used."""
-    (rows, states), lanes = chain.log_emission.shape, _lanes(chain)
-
-    def to_lanes(x: Array, fill: bool | int) -> Array:
-        x = jnp.pad(x, [(0, -rows % lanes)] + [(0, 0)] * (x.ndim - 1), constant_values=fill)
-        return stored(jnp.moveaxis(x.reshape(lanes, -1, *x.shape[1:]), 0, -1))
-
-    def from_lanes(x: Array) -> Array:
-        return jnp.moveaxis(x, -1, 0).reshape(-1, *x.shape[1:-1])[:rows]
-
-    # Three flags in one array, because each change of layout costs as much as a sweep's arithmetic.
-    flags = to_lanes(stored(sum(flag.astype(jnp.int32) << bit for bit, flag in enumerate((~chain.valid, chain.restarts, chain.ends)))), 0b111)
-    valid, restarts, ends = (flags & 1 == 0)[:, None], (flags & 2 > 0)[:, None], flags & 4 > 0
+    layout, transition = _layout(chain), jnp.exp(chain.log_transition)
+    valid, restarts, ends = _flags(chain, layout)
     # A state that nothing moves into, such as padding, must not set the scale.
-    entered = ~jnp.isneginf(chain.log_transition).reshape(-1, states).all(axis=0)
-    offset = jnp.where(restarts, chain.log_initial[None, :, None], jnp.where(entered, 0, -jnp.inf)[None, :, None])
-    log_evidence = jnp.where(valid, to_lanes(stored(chain.log_emission), 0), 0) + offset
-    shift = finite_shift(row_max(log_evidence, axis=1))[:, None]
-    evidence, transition = jnp.exp(log_evidence - shift), jnp.exp(chain.log_transition)
+    never_entered = jnp.isneginf(chain.log_transition).reshape(-1, transition.shape[-1]).all(axis=0)
+    at_start, afterwards = chain.log_initial[None, :, None], jnp.where(never_entered, -jnp.inf, 0)[None, :, None]
+    log_evidence = jnp.where(valid, layout.to_lanes(chain.log_emission, 0), 0)
+    log_evidence += jnp.where(restarts, at_start, afterwards)
+    shift = stored(finite_shift(row_max(log_evidence, axis=1))[:, None])
+    evidence = on_flat(jnp.exp, log_evidence - shift)
 
-    joint, later, pairs = sweep(transition, Steps(evidence, ends, chain.picks))
+    steps = Steps(evidence, ends[:, 0], chain.picks)
+    joint, later, pairs = sweep(transition, steps, with_pairs=_sums_pairs_in_loop(chain, layout))
     mass = row_sum(joint, axis=1)[:, None]
     log_predictive = jnp.where(valid, log(mass) + shift, 0)[:, 0]
-    filtered = from_lanes(joint * stored(1 / mass))
+    filtered = layout.to_rows(joint * stored(1 / mass))
+    smoothed = layout.to_rows(stored(jnp.where(valid, joint * later, 0)))
     if pairs is None:
-        ahead = jnp.roll(jnp.where(restarts, 0, evidence * later), -1, axis=0)
-        pairs = _sum_pairs(chain, filtered, ahead[..., 0])
-    else:
-        pairs = pairs.sum(axis=-1)
+        ahead = layout.to_rows(jnp.where(restarts, 0, evidence * later))
+        pairs = _sum_pairs(chain, filtered, jnp.roll(ahead, -1, axis=0))
 
-    floor = float(jnp.finfo(mass.dtype).tiny) ** 0.4  # its square is normal, with the type's precision to spare
-    trusted = (row_max(~(joint >= floor * evidence), axis=1) | ~(mass[:, 0] >= floor)).sum(dtype=jnp.int32) == 0
+    # The smallest normal number over this floor is still far below the floor's own rounding error.
+    floor = float(jnp.finfo(mass.dtype).tiny) ** 0.4
+    doubtful = row_max(~(joint >= floor * evidence), axis=1) | ~(mass[:, 0] >= floor)
     return (
-        Filtered(from_lanes(log_predictive), filtered),
-        Smoothed(log_predictive.sum(), filtered, from_lanes(stored(jnp.where(valid, joint * later, 0))), transition * pairs),
-        trusted,
+        Filtered(layout.to_rows(log_predictive), filtered),
+        Smoothed(log_predictive.sum(), filtered, smoothed, transition * pairs),
+        doubtful.sum(dtype=jnp.int32) == 0,
     )
 
 

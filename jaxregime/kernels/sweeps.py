@@ -22,6 +22,12 @@ class Steps(NamedTuple):
     picks: Int[Array, " L"] | None = None
 
 
+class Sweep(NamedTuple):
+    joint: Float[Array, "L K B"]  # p(state t, row t | earlier rows), in the scale of the evidence
+    later: Float[Array, "L K B"]  # p(later rows | state t), scaled so that joint * later is smoothed
+    pairs: Float[Array, "*Z K K"] | None  # the expected moves, divided by their probabilities
+
+
 def _states(message: Float[Array, "*R K B"]) -> list[Float[Array, "*R 1 B"]]:
     return [message[..., state : state + 1, :] for state in range(message.shape[-2])]
 
@@ -42,8 +48,6 @@ def _move(message: Float[Array, "*R K B"], transition: Array, choice: Array | No
 
 
 def _forward(predicted: Float[Array, "K B"], transition: Array, steps: Steps) -> tuple[Array, Array]:
-    """The prediction past the last step, and p(state t, row t | earlier rows) at each."""
-
     def step(predicted: Array, row: Steps) -> tuple[Array, Array]:
         joint = predicted * row.evidence
         return jnp.where(row.ends[None], 1, _move(joint, transition, row.picks) * (1 / total(joint))), joint
@@ -51,23 +55,25 @@ def _forward(predicted: Float[Array, "K B"], transition: Array, steps: Steps) ->
     return lax.scan(step, predicted, steps)
 
 
-def _backward(ahead: Float[Array, "K B"], transposed: Array, steps: Steps, joint: Array) -> tuple[Array, Array | None]:
-    """p(later rows | state t), scaled so that its product with `joint` is the smoothed probability.
+def _add_at(table: Array, choice: Array | None, term: Array) -> Array:
+    if choice is None:
+        return table + term
+    entry = lax.dynamic_index_in_dim(table, choice, allow_negative_indices=False)
+    return lax.dynamic_update_index_in_dim(table, entry + term[None], choice, 0, allow_negative_indices=False)
 
-    Several lanes also add up the expected moves over A, which is cheapest while each step is in the cache.
-    """
-    states, lanes = ahead.shape
 
+def _backward(
+    ahead: Float[Array, "K B"], transposed: Array, steps: Steps, joint: Array, pairs: Array | None
+) -> tuple[Array, Array | None]:
     def step(carry: tuple[Array, Array | None], given: tuple[Steps, Array]) -> tuple[tuple, Array]:
         (ahead, pairs), (row, joint) = carry, given
         later = jnp.where(row.ends[None], 1, _move(ahead, transposed, row.picks))
         scale = 1 / total(joint * later)
         if pairs is not None:
-            pairs += joint[:, None] * jnp.where(row.ends[None], 0, ahead * scale)[None]
+            pairs = _add_at(pairs, row.picks, joint[:, None] * jnp.where(row.ends[None], 0, ahead * scale)[None])
         return (row.evidence * (later * scale), pairs), later * scale
 
-    no_pairs = jnp.zeros((states, states, lanes), ahead.dtype) if lanes > 1 else None
-    (_, pairs), later = lax.scan(step, (ahead, no_pairs), (steps, joint), reverse=True)
+    (_, pairs), later = lax.scan(step, (ahead, pairs), (steps, joint), reverse=True)
     return later, pairs
 
 
@@ -84,22 +90,24 @@ def _multiply_out(transposed: Float[Array, "K K"], steps: Steps) -> Float[Array,
     return lax.scan(step, identity, steps, reverse=True)[0]
 
 
-def _sweep_lanes(first: Array, last: Array, transition: Array, steps: Steps) -> tuple[Array, Array, Array]:
-    states = len(first)
+def _sweep_from(first: Array, last: Array, transition: Array, steps: Steps, *, with_pairs: bool) -> Sweep:
+    states, lanes = first.shape
     beyond, joint = single_kernel(_forward, states=states)(first, transition, steps)
-    if first.shape[1] > 1:  # the edges gave each lane's first prediction only up to a factor
+    if lanes > 1:  # the edges gave each lane's first prediction only up to a factor
         joint = joint.at[0].multiply(total(jnp.roll(beyond, 1, axis=1)) / total(first))
-    return joint, *single_kernel(_backward, states=states)(last, transition.mT, steps, joint)
+    pairs = jnp.zeros((*transition.shape, lanes), transition.dtype) if with_pairs else None
+    later, pairs = single_kernel(_backward, states=states)(last, transition.mT, steps, joint, pairs)
+    return Sweep(joint, later, None if pairs is None else pairs.sum(axis=-1))
 
 
-def sweep(transition: Float[Array, "*Z K K"], steps: Steps) -> tuple[Array, Array, Array]:
-    """The results of `_forward` and `_backward`. Several lanes need a constant transition."""
+def sweep(transition: Float[Array, "*Z K K"], steps: Steps, *, with_pairs: bool) -> Sweep:
+    """Both recursions. Several lanes need a constant transition."""
     _, states, lanes = steps.evidence.shape
     flat = jnp.ones((lanes, states, 1), transition.dtype)
-    if lanes == 1:
-        return _sweep_lanes(flat[0], flat[0], transition, steps)
-    # The blocks form a short chain of their own.
-    products = single_kernel(_multiply_out, states=states)(transition.T, steps).T
-    blocks = Steps(flat, jnp.zeros((lanes, 1), bool), jnp.arange(lanes, dtype=jnp.int32))
-    first, later, _ = _sweep_lanes(flat[0], flat[0], products, blocks)
-    return _sweep_lanes(first[..., 0].T, jnp.roll(later[..., 0].T, -1, axis=1), transition, steps)
+    first = last = flat[0]
+    if lanes > 1:  # the blocks form a short chain of their own
+        products = single_kernel(_multiply_out, states=states)(transition.T, steps).T
+        blocks = Steps(flat, jnp.zeros((lanes, 1), bool), jnp.arange(lanes, dtype=jnp.int32))
+        edges = _sweep_from(first, last, products, blocks, with_pairs=False)
+        first, last = edges.joint[..., 0].T, jnp.roll(edges.later[..., 0].T, -1, axis=1)
+    return _sweep_from(first, last, transition, steps, with_pairs=with_pairs)

@@ -43,7 +43,8 @@ class EMStep(NamedTuple):
         return None
 
     def evaluate(self, model: RegimeModel, memory: None) -> Evaluation:
-        expected = expect(model.for_training(self.prior), self.series)
+        model = model.for_training(self.prior)
+        expected = expect(model, self.series)
         return Evaluation(expected.log_likelihood + model.log_prior(self.prior), 0.0, expected)
 
     def update(
@@ -65,8 +66,8 @@ class GradientStep(NamedTuple):
     optimiser: Optimiser
 
     def _loss(self, free: PyTree, model: RegimeModel) -> Float[Array, ""]:
-        model = constrain(model, free)
-        fit = forward_backward.log_likelihood(to_chain(model.for_training(self.prior), self.series))
+        model = constrain(model, free).for_training(self.prior)
+        fit = forward_backward.log_likelihood(to_chain(model, self.series))
         return -(fit + model.log_prior(self.prior)) / self.prior.rows
 
     def start(self, model: RegimeModel) -> _Descent:

@@ -10,7 +10,7 @@ import numpy as np
 from jax.scipy.special import xlogy
 from jaxtyping import Array, Float
 
-from jaxregime.kernels.arithmetic import SHORT_AXIS, normalise, row_max, row_sum, safe_divide
+from jaxregime.kernels.arithmetic import normalise, row_max, row_sum, safe_divide
 from jaxregime.parts.base import AbstractPart, as_floats, check_probabilities, log_dirichlet
 from jaxregime.parts.prior import Prior
 from jaxregime.parts.supports import Simplex
@@ -69,16 +69,18 @@ class FreeStart(_AbstractGivenStart):
 
 
 def _invert(matrix: Float[Array, "K K"]) -> Float[Array, "K K"]:
-    """Gauss-Jordan, for positive leading minors. For few regimes LAPACK's overhead would dominate."""
-    if len(matrix) > 4 * SHORT_AXIS:
-        return jnp.linalg.inv(matrix)
+    """Gauss-Jordan, for positive leading minors. A call to LAPACK costs more, at these sizes."""
     positions = jnp.arange(len(matrix))
 
     def eliminate(work: Array, k: Array) -> tuple[Array, None]:
-        row, column = (jax.lax.dynamic_index_in_dim(work, k, axis, allow_negative_indices=False) for axis in (0, 1))
+        row, column = (
+            jax.lax.dynamic_index_in_dim(work, k, axis, allow_negative_indices=False) for axis in (0, 1)
+        )
         pivot = jax.lax.dynamic_index_in_dim(row, k, 1, allow_negative_indices=False)
         row = jnp.where(positions[None] == k, 1, row) / pivot
-        return jnp.where(positions[:, None] == k, row, jnp.where(positions[None] == k, 0, work) - column * row), None
+        return jnp.where(
+            positions[:, None] == k, row, jnp.where(positions[None] == k, 0, work) - column * row
+        ), None
 
     return jax.lax.scan(eliminate, matrix, np.arange(len(matrix)))[0]
 
@@ -117,10 +119,9 @@ class StationaryStart(AbstractStart):
         proposal = refit(matrix, counts + matrix * start[:, None] * (pull[None] - least))
 
         def gain(candidate: Float[Array, "K K"]) -> Float[Array, ""]:
-            return xlogy(counts, candidate).sum() + xlogy(starts, stationary_distribution(candidate)).sum()
+            by_moves = xlogy(counts, safe_divide(candidate, matrix)).sum()
+            return by_moves + xlogy(starts, safe_divide(stationary_distribution(candidate), start)).sum()
 
-        candidates = jnp.stack([proposal, (proposal + 7 * matrix) / 8, matrix])
-        gains = jax.vmap(gain)(candidates)
-        return self, transition.replace(
-            probs=candidates[jnp.where(jnp.isnan(gains), -jnp.inf, gains).argmax()]
-        )
+        cautious = (proposal + 7 * matrix) / 8
+        gains = jax.vmap(gain)(jnp.stack([proposal, cautious])) >= 0
+        return self, transition.replace(probs=jnp.where(gains[0], proposal, jnp.where(gains[1], cautious, matrix)))

@@ -37,7 +37,8 @@ class ContinuousColumn:
     sd: float
 
     def encode(self, rows: Rows) -> np.ndarray:
-        return (as_numbers(rows, self.name) - self.mean) / self.sd
+        centred = as_numbers(rows, self.name) - self.mean
+        return np.divide(centred, self.sd, out=centred)
 
     def decode(self, standardised: np.ndarray) -> np.ndarray:
         return self.mean + self.sd * standardised

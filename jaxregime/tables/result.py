@@ -140,7 +140,7 @@ class Fit:
 
     def score(self, data: Data) -> float:
         """The log likelihood of the data."""
-        return float(self._run(_log_predictive, data)[1].sum())
+        return float(self._run(inference.log_likelihood, data)[1])
 
     def forecast(self, data: Data, steps: int = 1) -> pd.DataFrame:
         """The regime's probabilities and each column's distribution, for each step past a series' last row."""

@@ -43,15 +43,16 @@ class Schema:
 
     def encode(self, rows: Rows, model: RegimeModel, *, pad: bool = True) -> Series:
         count = len(rows.first)
+        length = padded_length(count) if pad else count
         if count * model.regimes > MOST_ROWS_TIMES_REGIMES:
             raise ValueError(
                 f"{count:,} rows times {model.regimes} regimes is past the limit of {MOST_ROWS_TIMES_REGIMES:,}."
             )
 
         def table(columns: list[Any], dtype: type) -> np.ndarray:
-            cells: np.ndarray = np.empty((count, len(columns)), dtype)
+            cells: np.ndarray = np.zeros((length, len(columns)), dtype)
             for position, column in enumerate(columns):
-                cells[:, position] = column.encode(rows)
+                cells[:count, position] = column.encode(rows)
             return cells
 
         return host_series(
@@ -59,7 +60,7 @@ class Schema:
             table(self.continuous, np.float64),
             table(self.categorical, np.int32),
             rows.first,
-            length=padded_length(count) if pad else count,
+            length=length,
             log_jacobian=-np.log([column.sd for column in self.continuous]),
             describe=rows.describe,
         )

@@ -44,7 +44,9 @@ def problem(seed):
     rng = np.random.default_rng(seed)
     required = np.zeros((NODES, NODES), bool)
     required[*rng.permutation(NODES)[:2]] = rng.random() < 0.5
-    return rng.normal(size=(NODES, 2**NODES)), EdgeRules(required, (rng.random(required.shape) < 0.2) & ~required)
+    return rng.normal(size=(NODES, 2**NODES)), EdgeRules(
+        required, (rng.random(required.shape) < 0.2) & ~required
+    )
 
 
 @given(st.integers(0, 10**6), st.sampled_from([1, 3]))
@@ -68,7 +70,9 @@ def test_greedy_search_takes_the_steps_of_thick_thinning(seed, cap):
     for adding in (True, False):
         while True:
             changed = (DAGS != graph).sum(axis=(1, 2)) == 1
-            options = DAGS[changed & ((DAGS.sum(axis=(1, 2)) > graph.sum()) == adding) & obeys(DAGS, rules, cap)]
+            options = DAGS[
+                changed & ((DAGS.sum(axis=(1, 2)) > graph.sum()) == adding) & obeys(DAGS, rules, cap)
+            ]
             if not len(options) or total(scores, options).max() <= total(scores, graph):
                 break
             graph = options[total(scores, options).argmax()]

@@ -72,6 +72,8 @@ def test_a_million_rows_in_float32(transition):
     assert result.smoothed.dtype == np.float32
     np.testing.assert_allclose(result.log_likelihood, densities.sum(), rtol=1e-6)
     np.testing.assert_allclose(np.sum(result.smoothed, axis=1), 1, rtol=1e-5)
+    moves = jax.grad(lambda a: jxr.forward_backward(log([0.5, 0.5]), a, np.zeros((10**6, 2))).log_likelihood)
+    np.testing.assert_allclose(moves(log(transition)).sum(), 10**6, rtol=1e-4)
 
 
 def test_impossible_data_have_no_likelihood(x64):
@@ -91,7 +93,10 @@ def test_derivatives_of_sharp_densities_match_finite_differences(x64, transition
 
     at, steps = 0.2 * rng.normal(size=18), 1e-5 * np.eye(18)
     gradient = jax.jit(jax.grad(likelihood))
-    for function, derivative in [(jax.jit(likelihood), gradient), (gradient, jax.jit(jax.hessian(likelihood)))]:
+    for function, derivative in [
+        (jax.jit(likelihood), gradient),
+        (gradient, jax.jit(jax.hessian(likelihood))),
+    ]:
         differences = [(function(at + step) - function(at - step)) / 2e-5 for step in steps]
         np.testing.assert_allclose(derivative(at), np.array(differences), rtol=1e-5, atol=1e-5)
 
@@ -107,7 +112,15 @@ def long_chain(rng, states, rows, driven):
 
 @pytest.mark.parametrize(
     ("states", "rows", "driven"),
-    [(1, 200, False), (2, 1024, False), (3, 2001, False), (4, 515, False), (4, 300, True), (12, 300, True), (70, 100, False)],
+    [
+        (1, 200, False),
+        (2, 1024, False),
+        (3, 2001, False),
+        (4, 515, False),
+        (4, 300, True),
+        (12, 300, True),
+        (70, 100, False),
+    ],
 )
 def test_each_scaled_layout_agrees_with_log_space(x64, states, rows, driven):
     chain = long_chain(np.random.default_rng(states), states, rows, driven)
@@ -127,7 +140,9 @@ def test_a_batch_may_mix_easy_and_hard_members(x64, monkeypatch, backend):
     def likelihood(emission):
         return jxr.forward_backward.__wrapped__(start, moves, emission).log_likelihood
 
-    values, gradients = jax.jit(jax.vmap(jax.value_and_grad(likelihood)))(np.stack([chain[2] for chain in chains]))
+    values, gradients = jax.jit(jax.vmap(jax.value_and_grad(likelihood)))(
+        np.stack([chain[2] for chain in chains])
+    )
     for value, gradient, chain in zip(values, gradients, chains, strict=True):
         total, smoothed, *_ = enumerate_chain(*chain)
         np.testing.assert_allclose(value, total)

@@ -26,7 +26,11 @@ def assert_climbs(result):
 
 
 def mixed_model(rng):
-    discrete, full, diagonal = random_model(rng, "gbn"), random_gaussian(rng), random_gaussian(rng, full=False)
+    discrete, full, diagonal = (
+        random_model(rng, "gbn"),
+        random_gaussian(rng),
+        random_gaussian(rng, full=False),
+    )
     emission = jxr.Product([full.emission, discrete.emission, diagonal.emission])
     return jxr.RegimeModel(discrete.initial, discrete.transition, emission)
 
@@ -72,8 +76,8 @@ def test_em_with_gaps_ends_where_the_gradient_vanishes(build):
     prior = jxr.Prior().scaled_to(series)
 
     def objective(free):
-        model = constrain(result.model, free)
-        return jxr.log_likelihood(model.for_training(prior), series) + model.log_prior(prior)
+        model = constrain(result.model, free).for_training(prior)
+        return jxr.log_likelihood(model, series) + model.log_prior(prior)
 
     value, gradient = jax.jit(jax.value_and_grad(objective))(unconstrain(result.model))
     np.testing.assert_allclose(value, result.objective, rtol=1e-12)
@@ -85,16 +89,24 @@ def test_a_stationary_start_reaches_the_maximum_that_scipy_finds():
 
     def loss(x):
         leave = special.expit(x[:2])
-        matrix, message, total = np.array([[1 - leave[0], leave[0]], [leave[1], 1 - leave[1]]]), leave[::-1] / leave.sum(), 0
+        matrix, message, total = (
+            np.array([[1 - leave[0], leave[0]], [leave[1], 1 - leave[1]]]),
+            leave[::-1] / leave.sum(),
+            0,
+        )
         for value in y:
-            joint = message * np.exp(-0.5 * ((value - x[2:4]) / np.exp(x[4:])) ** 2 - x[4:]) / np.sqrt(2 * np.pi)
+            joint = (
+                message * np.exp(-0.5 * ((value - x[2:4]) / np.exp(x[4:])) ** 2 - x[4:]) / np.sqrt(2 * np.pi)
+            )
             total, message = total + np.log(joint.sum()), joint @ matrix / joint.sum()
         return -total
 
     transition = jxr.ConstantTransition([[0.9, 0.1], [0.1, 0.9]])
     model = jxr.RegimeModel(jxr.StationaryStart(), transition, jxr.DiagonalGaussian([[0], [3]], [[1], [1]]))
     result = jxr.em(model, jxr.make_series(model, y), prior=None)
-    np.testing.assert_allclose(result.log_likelihood, -optimize.minimize(loss, [-2, -2, 0, 3, 0, 0]).fun, atol=1e-5)
+    np.testing.assert_allclose(
+        result.log_likelihood, -optimize.minimize(loss, [-2, -2, 0, 3, 0, 0]).fun, atol=1e-5
+    )
 
 
 @pytest.mark.parametrize("search", ["exact", "greedy"])
@@ -140,7 +152,9 @@ def test_fifty_samples_in_one_batch_compile_once_and_match_separate_fits(compila
     for position, (start, series) in enumerate(members):
         alone = jxr.em(start, series)
         np.testing.assert_allclose(together.log_likelihood[position], alone.log_likelihood, rtol=1e-9)
-        for one, other in zip(together.model.emission.adjacency[position], alone.model.emission.adjacency, strict=True):
+        for one, other in zip(
+            together.model.emission.adjacency[position], alone.model.emission.adjacency, strict=True
+        ):
             assert equivalence_class(one) == equivalence_class(other)
 
 
@@ -167,7 +181,9 @@ def test_gradient_steps_learn_the_networks_of_em():
     model = random_model(np.random.default_rng(0), "gbn")
     series = sample(model, 2000)
     by_em = jxr.em(model, series)
-    start = eqx.tree_at(lambda m: m.emission.adjacency, by_em.model, by_em.model.emission.adjacency.at[1].set(False))
+    start = eqx.tree_at(
+        lambda m: m.emission.adjacency, by_em.model, by_em.model.emission.adjacency.at[1].set(False)
+    )
     result = jxr.em(start, series, optimiser=optax.lbfgs())
     assert_climbs(result)
     assert result.model.emission.adjacency[1].any()
@@ -192,7 +208,11 @@ def test_forbidden_moves_stay_forbidden():
 def test_parameter_counts(kind, transitions):
     model, sizes = random_model(np.random.default_rng(0), kind), np.array([2, 3, 2])
     graphs = np.asarray(getattr(model.emission, "adjacency", np.zeros((2, 3, 3), bool)))
-    tables = sum((sizes[child] - 1) * sizes[parents].prod() for graph in graphs for child, parents in enumerate(graph.T))
+    tables = sum(
+        (sizes[child] - 1) * sizes[parents].prod()
+        for graph in graphs
+        for child, parents in enumerate(graph.T)
+    )
     assert count_parameters(model) == 1 + transitions + tables
 
 

@@ -23,12 +23,16 @@ def test_forecasts_match_enumeration_of_the_future(kind, last_z):
     for column in range(3):
         known = future.copy()
         known[-1, column] = 1
-        np.testing.assert_allclose(result.probs[-1, column, 1], path_probabilities(model, known)[1].sum() / weights.sum())
+        np.testing.assert_allclose(
+            result.probs[-1, column, 1], path_probabilities(model, known)[1].sum() / weights.sum()
+        )
 
 
 def test_simulated_rows_have_the_probabilities_that_the_model_gives_them():
     model = random_model(np.random.default_rng(5), "gbn", cardinalities=(2, 2), max_parents=1)
-    draws = jax.vmap(lambda key: jxr.simulate(model, key, 3).series.levels)(jax.random.split(jax.random.key(0), 100_000))
+    draws = jax.vmap(lambda key: jxr.simulate(model, key, 3).series.levels)(
+        jax.random.split(jax.random.key(0), 100_000)
+    )
     outcomes, counts = np.unique(np.asarray(draws), axis=0, return_counts=True)
     expected = len(draws) * np.array([path_probabilities(model, levels)[1].sum() for levels in outcomes])
     assert np.abs((counts - expected) / np.sqrt(expected)).max() < 4

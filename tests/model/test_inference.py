@@ -27,30 +27,40 @@ def test_the_four_models_match_enumeration(kind, levels):
         series = jxr.make_series(model, levels=levels)
         paths, weights = path_probabilities(model, levels)
         np.testing.assert_allclose(jxr.log_likelihood(model, series), np.log(weights.sum()), rtol=1e-12)
-        np.testing.assert_allclose(jxr.smooth_regimes(model, series).smoothed, marginals(paths, weights), atol=1e-12)
+        np.testing.assert_allclose(
+            jxr.smooth_regimes(model, series).smoothed, marginals(paths, weights), atol=1e-12
+        )
         np.testing.assert_array_equal(jxr.viterbi(model, series), paths[weights.argmax()])
         filtered = marginals(*path_probabilities(model, levels[:4]))[-1]
         np.testing.assert_allclose(jxr.filter_regimes(model, series).filtered[3], filtered, atol=1e-12)
 
     def gradient(function):
-        return ravel_pytree(jax.jit(jax.grad(lambda free: function(constrain(model, free))))(unconstrain(model)))[0]
+        return ravel_pytree(
+            jax.jit(jax.grad(lambda free: function(constrain(model, free))))(unconstrain(model))
+        )[0]
 
     expected = gradient(lambda changed: jnp.log(path_probabilities(changed, levels)[1].sum()))
-    np.testing.assert_allclose(gradient(lambda changed: jxr.log_likelihood(changed, series)), expected, atol=1e-11)
+    np.testing.assert_allclose(
+        gradient(lambda changed: jxr.log_likelihood(changed, series)), expected, atol=1e-11
+    )
 
 
 def test_sampled_paths_follow_the_posterior():
     model = random_model(np.random.default_rng(0), "gbn")
     series = jxr.make_series(model, levels=GAPPY)
     _, weights = path_probabilities(model, GAPPY)
-    draws = jax.vmap(jxr.sample_path, (None, None, 0))(model, series, jax.random.split(jax.random.key(0), 40_000))
+    draws = jax.vmap(jxr.sample_path, (None, None, 0))(
+        model, series, jax.random.split(jax.random.key(0), 40_000)
+    )
     shares = np.bincount(np.asarray(draws) @ 2 ** np.arange(5)[::-1], minlength=32) / len(draws)
     np.testing.assert_allclose(shares, weights / weights.sum(), atol=4 * 0.5 / 200)
 
 
 def test_z_drives_the_move_out_of_its_row():
     stay_or_switch = jxr.DrivenTransition([np.eye(2), 1 - np.eye(2)])
-    model = jxr.RegimeModel(jxr.FixedStart([1, 0]), stay_or_switch, jxr.Categorical([[[0.7, 0.3]], [[0.4, 0.6]]]))
+    model = jxr.RegimeModel(
+        jxr.FixedStart([1, 0]), stay_or_switch, jxr.Categorical([[[0.7, 0.3]], [[0.4, 0.6]]])
+    )
     series = jxr.make_series(model, levels=[0, 1, 0])
     np.testing.assert_array_equal(jxr.viterbi(model, series), [0, 0, 1])
     np.testing.assert_allclose(jxr.log_likelihood(model, series), np.log(0.7 * 0.3 * 0.4))
@@ -58,8 +68,12 @@ def test_z_drives_the_move_out_of_its_row():
 
 def test_a_gap_keeps_its_row_and_finite_gradients():
     transition = jxr.ConstantTransition([[0.9, 0.1], [0.2, 0.8]])
-    model = jxr.RegimeModel(jxr.FixedStart([0.5, 0.5]), transition, jxr.DiagonalGaussian([[0], [3]], [[1], [1]]))
-    value, gradient = jax.value_and_grad(jxr.log_likelihood)(model, jxr.make_series(model, [0.5, np.nan, 2.5, 3]))
+    model = jxr.RegimeModel(
+        jxr.FixedStart([0.5, 0.5]), transition, jxr.DiagonalGaussian([[0], [3]], [[1], [1]])
+    )
+    value, gradient = jax.value_and_grad(jxr.log_likelihood)(
+        model, jxr.make_series(model, [0.5, np.nan, 2.5, 3])
+    )
     np.testing.assert_allclose(value, -5.487472, atol=1e-6)
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(gradient))
 
@@ -72,7 +86,11 @@ def test_missing_cells_of_correlated_normals_are_marginalised():
 
     def density(row, mean, covariance):
         seen = ~np.isnan(row)
-        return stats.multivariate_normal.logpdf(row[seen], mean[seen], covariance[seen][:, seen]) if seen.any() else 0
+        return (
+            stats.multivariate_normal.logpdf(row[seen], mean[seen], covariance[seen][:, seen])
+            if seen.any()
+            else 0
+        )
 
     regimes = list(zip(np.asarray(model.emission.means), np.asarray(model.emission.covariances), strict=True))
     densities = np.array([[density(row, *regime) for regime in regimes] for row in values])
@@ -91,18 +109,26 @@ def test_inference_and_em_match_hmmlearn(family):
         peer.emissionprob_ = np.array(model.emission.probs[:, 0])
     else:
         model = random_gaussian(rng, regimes=3, full=family == "full")
-        peer = hmm.GaussianHMM(3, family, n_iter=5, tol=-np.inf, init_params="", covars_prior=0, covars_weight=0)
+        peer = hmm.GaussianHMM(
+            3, family, n_iter=5, tol=-np.inf, init_params="", covars_prior=0, covars_weight=0
+        )
         peer.means_, peer.covars_ = map(np.array, jax.tree.leaves(model.emission))
     peer.startprob_, peer.transmat_ = np.array(model.initial.probs), np.array(model.transition.probs)
     drawn = jxr.simulate(model, jax.random.key(0), sum(lengths)).series
-    series = jxr.make_series(model, drawn.values, drawn.levels, first=np.isin(np.arange(400), np.cumsum(lengths)))
+    series = jxr.make_series(
+        model, drawn.values, drawn.levels, first=np.isin(np.arange(400), np.cumsum(lengths))
+    )
     cells = np.array(drawn.levels if family == "categorical" else drawn.values)
 
     np.testing.assert_allclose(jxr.log_likelihood(model, series), peer.score(cells, lengths), rtol=1e-11)
-    np.testing.assert_allclose(jxr.smooth_regimes(model, series).smoothed, peer.predict_proba(cells, lengths), atol=1e-9)
+    np.testing.assert_allclose(
+        jxr.smooth_regimes(model, series).smoothed, peer.predict_proba(cells, lengths), atol=1e-9
+    )
     np.testing.assert_array_equal(jxr.viterbi(model, series), peer.predict(cells, lengths))
     result = jxr.em(model, series, prior=None, max_iter=5, tol=0)
-    np.testing.assert_allclose(result.log_likelihood, peer.fit(cells, lengths).score(cells, lengths), rtol=1e-9)
+    np.testing.assert_allclose(
+        result.log_likelihood, peer.fit(cells, lengths).score(cells, lengths), rtol=1e-9
+    )
     np.testing.assert_allclose(result.model.transition.probs, peer.transmat_, atol=1e-8)
 
 
@@ -117,7 +143,9 @@ def padded_copy(model):
     return jxr.RegimeModel(
         jxr.FreeStart(np.pad(model.initial.probs, (0, 2))),
         jxr.DrivenTransition(probs, 1),
-        jxr.Network(np.pad(network.adjacency, ((0, 2), (0, 0), (0, 0))), tables.reshape(4, 3, 25, 5), [2, 2, 2]),
+        jxr.Network(
+            np.pad(network.adjacency, ((0, 2), (0, 0), (0, 0))), tables.reshape(4, 3, 25, 5), [2, 2, 2]
+        ),
     )
 
 

@@ -22,7 +22,9 @@ def test_the_last_row_by_hand():
 
 
 def test_later_prices_and_the_order_of_rows_change_nothing():
-    pd.testing.assert_frame_equal(jxr.indicators(PRICES.iloc[39::-1]), jxr.indicators(PRICES).iloc[:25], check_freq=False)
+    pd.testing.assert_frame_equal(
+        jxr.indicators(PRICES.iloc[39::-1]), jxr.indicators(PRICES).iloc[:25], check_freq=False
+    )
 
 
 def test_flat_prices_are_neutral():

@@ -104,7 +104,8 @@ def two_spreads():
 
 
 @pytest.mark.parametrize(
-    ("data", "spec"), [(two_means(), jxr.hmm(2)), (two_spreads(), jxr.hmm(2)), (two_networks(), jxr.multi_hmm(2))]
+    ("data", "spec"),
+    [(two_means(), jxr.hmm(2)), (two_spreads(), jxr.hmm(2)), (two_networks(), jxr.multi_hmm(2))],
 )
 def test_every_seed_gives_one_order_of_regimes(data, spec):
     first, *others = (jxr.fit(data, spec, seed=seed) for seed in range(8))
@@ -126,7 +127,11 @@ def test_regimes_rise_in_mean_or_spread_unless_the_user_named_them():
 def test_each_start_differs_and_can_be_seen():
     fit = jxr.fit(two_means(), jxr.hmm(2), restarts=10)
     assert fit.starts["first_objective"].nunique() == 10
-    assert fit.starts.loc[fit.starts["chosen"], "objective"].item() == fit.starts["objective"].max() == fit.trace[-1]
+    assert (
+        fit.starts.loc[fit.starts["chosen"], "objective"].item()
+        == fit.starts["objective"].max()
+        == fit.trace[-1]
+    )
 
 
 @pytest.mark.parametrize("criterion", ["cv", "bic"])
@@ -175,7 +180,9 @@ def test_thirty_columns_with_gaps():
     rng = np.random.default_rng(0)
     path, cells = sticky_path(rng, 2000), rng.integers(0, 3, (2000, 30)).astype(float)
     for column in range(2, 30):  # one chain in the first regime, two interleaved in the second
-        cells[:, column] = np.where(rng.random(2000) < 0.6, cells[np.arange(2000), column - 1 - path], cells[:, column])
+        cells[:, column] = np.where(
+            rng.random(2000) < 0.6, cells[np.arange(2000), column - 1 - path], cells[:, column]
+        )
     cells[rng.random(cells.shape) < 0.005] = np.nan
     cells[100] = np.nan
     fit = jxr.fit(cells, jxr.multi_hmm(2), restarts=4)
@@ -235,10 +242,17 @@ def test_the_model_and_its_series_work_in_float32():
     fit = jxr.fit(frame, jxr.gbn_hmm(2, z="a", emission={"x": "gaussian"}), restarts=2)
     model, series = fit.model, fit.encode(frame)
     assert {leaf.dtype.name for leaf in jax.tree.leaves((model, series))} == {"float32", "int32", "bool"}
-    np.testing.assert_allclose(jax.jit(lambda: jxr.log_likelihood(fit.model, fit.encode(frame)))(), fit.log_likelihood, rtol=1e-5)
-    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(eqx.filter_grad(jxr.log_likelihood)(model, series)))
+    np.testing.assert_allclose(
+        jax.jit(lambda: jxr.log_likelihood(fit.model, fit.encode(frame)))(), fit.log_likelihood, rtol=1e-5
+    )
+    assert all(
+        np.isfinite(leaf).all()
+        for leaf in jax.tree.leaves(eqx.filter_grad(jxr.log_likelihood)(model, series))
+    )
     twice = jax.tree.map(lambda leaf: np.stack([leaf, leaf]), model)
-    np.testing.assert_allclose(jax.vmap(jxr.log_likelihood, (0, None))(twice, series), fit.log_likelihood, rtol=1e-5)
+    np.testing.assert_allclose(
+        jax.vmap(jxr.log_likelihood, (0, None))(twice, series), fit.log_likelihood, rtol=1e-5
+    )
     assert jxr.em(model, series).converged
 
 
@@ -255,7 +269,12 @@ def test_a_simulation_can_be_fitted_again():
 def test_a_column_named_regime_keeps_its_name():
     frame = dated({"regime": two_spreads()})
     fit = jxr.fit(frame, jxr.hmm(2))
-    assert fit.forecast(frame).columns.tolist() == [("regime_", 0), ("regime_", 1), ("regime", "mean"), ("regime", "sd")]
+    assert fit.forecast(frame).columns.tolist() == [
+        ("regime_", 0),
+        ("regime_", 1),
+        ("regime", "mean"),
+        ("regime", "sd"),
+    ]
 
 
 def test_fifty_lengths_compile_at_most_eight_times(compilations):

@@ -46,7 +46,8 @@ def test_other_numbers_are_gaussian_unless_the_user_says():
 
 
 @pytest.mark.parametrize(
-    ("rule", "cuts"), [("sd", [1.5 - (5 / 3) ** 0.5, 1.5, 1.5 + (5 / 3) ** 0.5]), (3, [1, 2]), ([2, 0], [0, 2])]
+    ("rule", "cuts"),
+    [("sd", [1.5 - (5 / 3) ** 0.5, 1.5, 1.5 + (5 / 3) ** 0.5]), (3, [1, 2]), ([2, 0], [0, 2])],
 )
 def test_cut_rules(rule, cuts):
     np.testing.assert_allclose(column_of([0, 1, 2, 3, np.nan], jxr.hmm(2, cuts={"c": rule})).cuts, cuts)
@@ -136,7 +137,13 @@ def with_cell(value):
         (FRAME, jxr.sdo_hmm(2, z="x"), "'x' is continuous, and Z must be categorical"),
         (FRAME, jxr.multi_hmm(2), "'x' is continuous.*cuts='sd'"),
         (FRAME, jxr.hmm(2, cuts={"x": 0}), "cuts of column 'x'"),
-        (FRAME, jxr.multi_hmm(2, cuts=200, max_parents=1, search="exact", emission={"y": "gaussian"}, required=[("x", "y")]), "'y' is not categorical"),
+        (
+            FRAME,
+            jxr.multi_hmm(
+                2, cuts=200, max_parents=1, search="exact", emission={"y": "gaussian"}, required=[("x", "y")]
+            ),
+            "'y' is not categorical",
+        ),
         (two_networks(), jxr.multi_hmm(2, required=[("a", "b"), ("b", "a")]), "cycle"),
         (two_networks(), jxr.multi_hmm(2, required=[("a", "b")], forbidden=[("a", "b")]), "both required"),
         (two_networks(), jxr.multi_hmm(2, required=[("a", "b")], max_parents=0), "max_parents is 0"),

@@ -1,7 +1,6 @@
 """A Bayesian network over the categorical columns in each regime."""
 
-from collections.abc import Callable
-from typing import Literal, NamedTuple, Self
+from typing import Literal, Self
 
 import equinox as eqx
 import jax
@@ -13,14 +12,19 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from jaxregime.graphs.dag import EdgeRules, topological_order
 from jaxregime.graphs.exact import MOST_NODES
-from jaxregime.graphs.families import family_cells, joint_cells, network_cells, packed_rows, used_rows
-from jaxregime.kernels.arithmetic import draw_level, normalise, row_sum, safe_log, softmax, take_rows
-from jaxregime.kernels.execution import stored, within_memory
-from jaxregime.kernels.special import digamma
-from jaxregime.parts.base import as_floats, as_integers, check_probabilities, log_dirichlet
+from jaxregime.graphs.families import family_cells, joint_cells, used_rows
+from jaxregime.kernels.arithmetic import draw_level, normalise, row_sum, softmax
+from jaxregime.parts.base import as_floats, as_integers, check_probabilities
 from jaxregime.parts.emissions import completions as completed
 from jaxregime.parts.emissions.base import AbstractDiscrete, Marginals, Weights
 from jaxregime.parts.emissions.network_scores import Score, Scorer, search_exactly, search_greedily
+from jaxregime.parts.emissions.network_tables import (
+    LogTables,
+    count_families,
+    expected_tables,
+    log_joint,
+    point_tables,
+)
 from jaxregime.parts.prior import Prior
 from jaxregime.parts.series import Row, Series
 from jaxregime.parts.supports import Simplex
@@ -35,24 +39,6 @@ _GIVEN_TABLE_ROWS = 1000.0  # how much data a given table is taken to rest on
 
 def can_search_exactly(nodes: int, levels: int) -> bool:
     return nodes <= MOST_NODES and (levels + 1) ** nodes <= MOST_MARGIN_CELLS
-
-
-class _Packed(NamedTuple):
-    """The rows of the tables that can be in use."""
-
-    counts: Float[Array, "K R L"]
-    log_tables: Float[Array, "K R L"]
-    child_levels: Int[Array, "K R"]
-    starts: Int[Array, "K N"]  # each child's first cell
-
-
-def _offsets(count: int, size: int) -> Int[np.ndarray, "count 1"]:
-    return (np.arange(count, dtype=np.int32) * size)[:, None]
-
-
-def _on_flat(function: Callable[[Array], Array], x: Array) -> Array:
-    """A short last axis would stop XLA from vectorising."""
-    return stored(function(x.ravel())).reshape(x.shape)
 
 
 class Network(AbstractDiscrete):
@@ -70,7 +56,7 @@ class Network(AbstractDiscrete):
     forbidden: Bool[Array, "N N"]
     score: Score = eqx.field(static=True)
     search: Search = eqx.field(static=True)
-    variational: bool = eqx.field(static=True)  # set only by `for_training`
+    training_tables: LogTables | None  # set only by `for_training`
 
     def __init__(
         self,
@@ -98,7 +84,7 @@ class Network(AbstractDiscrete):
         no_edges = np.zeros((nodes, nodes), bool)
         self.required = jnp.asarray(no_edges if required is None else required, bool)
         self.forbidden = jnp.asarray(no_edges if forbidden is None else forbidden, bool)
-        self.score, self.variational = score, False
+        self.score, self.training_tables = score, None
         self.search = (
             search if search != "auto" else "exact" if can_search_exactly(nodes, levels) else "greedy"
         )
@@ -151,29 +137,17 @@ class Network(AbstractDiscrete):
         return Scorer(score, prior.table, self.cardinalities, self.levels, prior.rows)
 
     def for_training(self, prior: Prior) -> Self:
-        return self.replace(variational=self._scorer(prior).score == "bd")
-
-    def _packed(self) -> _Packed:
-        regimes, _, table_rows, levels = self.counts.shape
-        rows, starts = packed_rows(self.adjacency, levels, self.max_parents)
-        counts = stored(take_rows(self.counts.reshape(-1, levels), rows + _offsets(regimes, self.counts[0].size // levels)))
-        totals = stored(row_sum(counts))
-        if self.variational:  # the bound uses the expected log of each entry
-            log_tables = _on_flat(digamma, jnp.where(counts > 0, counts, 1)) - stored(digamma(totals))[..., None]
-        else:
-            log_tables = safe_log(counts / totals[..., None])
-        child_levels = take_rows(self.cardinalities, rows // table_rows)
-        return _Packed(counts, stored(jnp.where(counts > 0, log_tables, -jnp.inf)), child_levels, starts * levels)
+        scorer = self._scorer(prior)
+        prepare = expected_tables if scorer.score == "bd" else point_tables
+        tables = prepare(self.counts, self.adjacency, self.cardinalities, self.max_parents, prior.table)
+        cost = scorer.cost(self.cardinalities[None], self.adjacency.mT).sum()
+        return self.replace(training_tables=tables._replace(log_prior=tables.log_prior - cost))
 
     def _log_joint(self, columns: Int[Array, "N M"]) -> Float[Array, "K M"]:
-        def in_regimes(given: tuple[Array, Array, Array]) -> Float[Array, "K M"]:
-            adjacency, log_tables, starts = given
-            starts += _offsets(len(adjacency), log_tables[0].size)
-            cells = network_cells(columns, adjacency, self.levels, self.max_parents) + starts[..., None]
-            return row_sum(take_rows(log_tables.ravel(), cells), axis=1)
-
-        packed = self._packed()
-        return stored(within_memory(in_regimes, (self.adjacency, packed.log_tables, packed.starts), cells_each=columns.size))
+        tables = self.training_tables or point_tables(
+            self.counts, self.adjacency, self.cardinalities, self.max_parents, 0.0
+        )
+        return log_joint(tables, self.adjacency, columns, self.max_parents)
 
     def log_prob(self, series: Series) -> Float[Array, "T K"]:
         rows = completed.distinct_rows(series, self.levels)
@@ -220,8 +194,7 @@ class Network(AbstractDiscrete):
 
     def maximise(self, series: Series, weights: Weights, prior: Prior, search: Array | bool) -> Self:
         rows = completed.distinct_rows(series, self.levels)
-        log_joint = self.for_training(prior)._log_joint(rows.columns)
-        weight = completed.share_out(rows, log_joint, weights, self.levels)
+        weight = completed.share_out(rows, self.for_training(prior)._log_joint(rows.columns), weights, self.levels)
         adjacency = self.adjacency
         if self.search != "none" and search is not False:
             scorer = self._scorer(prior)
@@ -233,28 +206,13 @@ class Network(AbstractDiscrete):
 
             adjacency = searched() if search is True else lax.cond(search, searched, lambda: self.adjacency)
 
-        def count(given: tuple[Array, Array]) -> Float[Array, "K cells"]:
-            cells, size = network_cells(rows.columns, given[0], self.levels, self.max_parents), self.counts[0, 0].size
-            families = cells.shape[0] * cells.shape[1]
-            cells += _offsets(families, size).reshape(*cells.shape[:2], 1)
-            shares = jnp.broadcast_to(given[1][:, None], cells.shape)
-            return jax.ops.segment_sum(shares.ravel(), cells.ravel(), families * size).reshape(len(cells), -1)
-
-        counts = within_memory(count, (adjacency, weight), cells_each=rows.columns.size)
-        counts = counts.reshape(self.counts.shape)
+        counts = count_families(adjacency, rows.columns, weight, self.levels, self.max_parents)
         added = prior.table or (row_sum(counts) == 0)[..., None]  # an unseen row is uniform
         return self.replace(adjacency=adjacency, counts=jnp.where(self._real_levels, counts + added, 0))
 
     def log_prior(self, prior: Prior) -> Float[Array, ""]:
-        scorer, (counts, log_tables, child_levels, _) = self._scorer(prior), self.for_training(prior)._packed()
-        cost = scorer.cost(self.cardinalities[None], self.adjacency.mT).sum()
-        if scorer.score == "bic":
-            real = np.arange(self.levels)[None, None] < child_levels[..., None]
-            return log_dirichlet(normalise(counts), prior.table * real.astype(counts.dtype)) - cost
-        # Minus the divergence of each table's posterior from its prior.
-        seen = jnp.where(counts > 0, counts - prior.table, 0)
-        by_cell = scorer.term(seen.ravel()) - (seen * jnp.where(counts > 0, log_tables, 0)).ravel()
-        return by_cell.sum() - scorer.term(stored(row_sum(seen)), stored(child_levels)).sum() - cost
+        assert self.training_tables is not None, "call for_training first"
+        return self.training_tables.log_prior
 
     def supports(self) -> Self:
         used = jax.vmap(

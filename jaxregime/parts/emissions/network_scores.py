@@ -43,7 +43,9 @@ class Scorer(NamedTuple):
             # Prior odds of one to the number of candidates, or chance edges would multiply with the columns.
             return math.log(max(parents.shape[-1] - 1, 1)) * parents.sum(axis=-1, dtype=self.rows.dtype)
         sizes = jnp.broadcast_to(self.cardinalities.astype(self.rows.dtype), parents.shape)
-        return 0.5 * jnp.log(self.rows) * (child_levels - 1) * (jnp.where(parents, sizes, 1).prod(axis=-1) - 1)
+        return (
+            0.5 * jnp.log(self.rows) * (child_levels - 1) * (jnp.where(parents, sizes, 1).prod(axis=-1) - 1)
+        )
 
     @property
     def rounding(self) -> Float[Array, ""]:
@@ -73,7 +75,9 @@ def _all_scores(scorer: Scorer, joint: Float[Array, "K J"]) -> Float[Array, "K N
         margins.reshape(regimes, -1, levels + 1, (levels + 1) ** child)[:, :, -1] for child in range(nodes)
     ]
     row_counts = stored(jnp.stack([x.reshape(regimes, -1) for x in summed], axis=1))
-    row_terms = stored(scorer.term(row_counts, scorer.cardinalities[None, :, None])).reshape(regimes * nodes, -1)
+    row_terms = stored(scorer.term(row_counts, scorer.cardinalities[None, :, None])).reshape(
+        regimes * nodes, -1
+    )
     by_parents = _along_each_axis(absent_or_present, row_terms, nodes - 1).reshape(regimes, nodes, -1)
 
     sets, children = np.arange(2**nodes)[None], np.arange(nodes)[:, None]
