@@ -66,6 +66,7 @@ def pick_rows(transition: Float[Array, "*Z K K"], choice: Int[Array, ""] | None)
 class Filtered(NamedTuple):
     """What the rows up to t say about row t."""
 
+    log_likelihood: Float[Array, ""]
     log_predictive: Float[Array, " T"]  # log p(row t | earlier rows); zero on padding
     filtered: Float[Array, "T K"]
 

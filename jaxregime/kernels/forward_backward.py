@@ -37,7 +37,7 @@ def _smoother_derivative(primals: tuple[Chain], tangents: tuple[Chain]) -> tuple
 
 @jax.custom_jvp
 def log_likelihood(chain: Chain) -> Float[Array, ""]:
-    return long_sum(run_filter(chain).log_predictive)
+    return run_filter(chain).log_likelihood
 
 
 @log_likelihood.defjvp

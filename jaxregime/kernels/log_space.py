@@ -35,7 +35,7 @@ def _forward(chain: Chain) -> tuple[Float[Array, " T"], Float[Array, "T K"]]:
 
 def run_filter(chain: Chain) -> Filtered:
     log_predictive, log_filtered = _forward(chain)
-    return Filtered(log_predictive, jnp.exp(log_filtered))
+    return Filtered(log_predictive.sum(), log_predictive, jnp.exp(log_filtered))
 
 
 def run_smoother(chain: Chain) -> Smoothed:

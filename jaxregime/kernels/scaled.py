@@ -34,9 +34,11 @@ class _Layout(NamedTuple):
         return self.rows if self.lanes == 1 else -(-self.rows // self.lanes) | 1
 
     def to_lanes(self, x: Array, fill: int) -> Array:
-        spare = [(0, self.steps * self.lanes - self.rows)] + [(0, 0)] * (x.ndim - 1)
-        blocks = stored(jnp.pad(x, spare, constant_values=fill)).reshape(self.lanes, -1, *x.shape[1:])
-        return jnp.moveaxis(blocks, 0, -1) if self.lanes == 1 else stored(jnp.moveaxis(blocks, 0, -1))
+        if self.lanes == 1:
+            return stored(x)[..., None]
+        spare = jnp.full((self.steps * self.lanes - self.rows, *x.shape[1:]), fill, x.dtype)
+        blocks = stored(jnp.concatenate([stored(x), spare])).reshape(self.lanes, -1, *x.shape[1:])
+        return stored(jnp.moveaxis(blocks, 0, -1))
 
     def to_rows(self, x: Array) -> Array:
         return jnp.moveaxis(x, -1, 0).reshape(-1, *x.shape[1:-1])[: self.rows]
@@ -99,7 +101,7 @@ def _run(chain: Chain) -> tuple[Filtered, Smoothed, Bool[Array, ""]]:
     floor = float(jnp.finfo(mass.dtype).tiny) ** 0.4
     doubtful = row_max(~(joint >= floor * evidence), axis=1) | ~(mass[:, 0] >= floor)
     return (
-        Filtered(layout.to_rows(log_predictive), filtered),
+        Filtered(log_predictive.sum(), layout.to_rows(log_predictive), filtered),
         Smoothed(log_predictive.sum(), filtered, smoothed, transition * pairs),
         doubtful.sum(dtype=jnp.int32) == 0,
     )

@@ -44,7 +44,7 @@ def forecast(
     def step(regimes: Array, _: None) -> tuple[Array, Array]:
         return normalise(contract("...i,ij->...j", regimes, later_move)), regimes
 
-    log_predictive, filtered = run_filter(chain)
+    _, log_predictive, filtered = run_filter(chain)
     impossible = ~jnp.isfinite(log_predictive)
     undefined = jnp.asarray(impossible.any() & (origins >= impossible.argmax()))[..., None]
     following = contract("...i,...ij->...j", jnp.where(undefined, jnp.nan, filtered[origins]), first_move)

@@ -64,7 +64,8 @@ def log_likelihood(model: RegimeModel, series: Series) -> Float[Array, ""]:
 def filter_regimes(model: RegimeModel, series: Series) -> Filtered:
     """Each row's `log_predictive` density and `filtered` regime probabilities. Neither looks ahead."""
     result = forward_backward.run_filter(to_chain(model, series))
-    return result._replace(log_predictive=result.log_predictive + series.row_log_jacobian)
+    units = series.row_log_jacobian
+    return Filtered(result.log_likelihood + long_sum(units), result.log_predictive + units, result.filtered)
 
 
 @jax.jit

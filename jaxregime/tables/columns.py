@@ -38,7 +38,7 @@ class ContinuousColumn:
 
     def encode(self, rows: Rows) -> np.ndarray:
         centred = as_numbers(rows, self.name) - self.mean
-        return np.divide(centred, self.sd, out=centred)
+        return np.multiply(centred, 1 / self.sd, out=centred)
 
     def decode(self, standardised: np.ndarray) -> np.ndarray:
         return self.mean + self.sd * standardised
