@@ -41,7 +41,10 @@ def strong_network(rng, sizes):
         graph = random_dag(rng, 4, max_parents=3, density=0.5)
     while True:
         tables = random_tables(rng, (1, 4, 125), sizes, 5)
-        if weakest_edge(jax.device_get(jxr.Network(graph[None], tables, sizes)), sizes) >= LEAST_EDGE_STRENGTH:
+        if (
+            weakest_edge(jax.device_get(jxr.Network(graph[None], tables, sizes)), sizes)
+            >= LEAST_EDGE_STRENGTH
+        ):
             return graph, tables[0]
 
 
@@ -51,12 +54,16 @@ def draw_sample(seed):
     sizes = (4, *rng.integers(2, 6, 3))
     probs = (1 - POWER) * np.eye(regimes) + POWER * np.eye(regimes)[np.arange(4) % regimes, None]
     while True:
-        graphs, tables = map(np.stack, zip(*(strong_network(rng, sizes) for _ in range(regimes)), strict=True))
+        graphs, tables = map(
+            np.stack, zip(*(strong_network(rng, sizes) for _ in range(regimes)), strict=True)
+        )
         start, transition = jxr.FixedStart(np.eye(regimes)[0]), jxr.DrivenTransition(probs)
         model = jxr.RegimeModel(start, transition, jxr.Network(graphs, tables, sizes))
         path, series = jax.device_get(jxr.simulate(model, jax.random.key(seed), ROWS))
         if np.bincount(path, minlength=regimes).min() >= LEAST_SHARE * ROWS:
-            frame = pd.DataFrame({j: pd.Categorical(series.levels[:, j], range(size)) for j, size in enumerate(sizes)})
+            frame = pd.DataFrame(
+                {j: pd.Categorical(series.levels[:, j], range(size)) for j, size in enumerate(sizes)}
+            )
             return model, path, frame
 
 
@@ -70,8 +77,14 @@ def recovered(seed):
     _, ours = linear_sum_assignment(np.eye(fit.regimes)[path].T @ fit.smooth(frame).to_numpy(), maximize=True)
     networks = [equivalence_class(nx.to_numpy_array(fit.graphs[regime])) for regime in ours]
     visits = pd.crosstab(frame[0], path, dropna=False).to_numpy()
-    errors = np.abs(fit.parameters.select(ours).transition.probs - np.asarray(truth.transition.probs)).max(axis=-1)
-    return True, networks == list(map(equivalence_class, truth.emission.adjacency)), errors[visits >= 500].max() <= 0.1
+    errors = np.abs(fit.parameters.select(ours).transition.probs - np.asarray(truth.transition.probs)).max(
+        axis=-1
+    )
+    return (
+        True,
+        networks == list(map(equivalence_class, truth.emission.adjacency)),
+        errors[visits >= 500].max() <= 0.1,
+    )
 
 
 @pytest.mark.slow

@@ -53,7 +53,10 @@ def run_smoother(chain: Chain) -> Smoothed:
         where = ... if choice is None else choice
         moves, lost = jnp.unstack(sums[where], axis=-1)
         added = moves + (pair + lost)
-        return (smoothed, sums.at[where].set(jnp.stack([added, (pair + lost) - (added - moves)], -1))), smoothed
+        return (
+            smoothed,
+            sums.at[where].set(jnp.stack([added, (pair + lost) - (added - moves)], -1)),
+        ), smoothed
 
     start = (jnp.zeros_like(chain.log_initial), jnp.zeros((*log_transition.shape, 2), log_transition.dtype))
     (_, sums), smoothed = lax.scan(step, start, (log_filtered, chain.ends, chain.picks), reverse=True)

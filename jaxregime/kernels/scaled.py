@@ -81,7 +81,10 @@ def _run(chain: Chain) -> tuple[Filtered, Smoothed, Bool[Array, ""]]:
     valid, restarts, ends = _flags(chain, layout)
     # A state that nothing moves into, such as padding, must not set the scale.
     never_entered = jnp.isneginf(chain.log_transition).reshape(-1, transition.shape[-1]).all(axis=0)
-    at_start, afterwards = chain.log_initial[None, :, None], jnp.where(never_entered, -jnp.inf, 0)[None, :, None]
+    at_start, afterwards = (
+        chain.log_initial[None, :, None],
+        jnp.where(never_entered, -jnp.inf, 0)[None, :, None],
+    )
     log_evidence = jnp.where(valid, layout.to_lanes(chain.log_emission, 0), 0)
     log_evidence += jnp.where(restarts, at_start, afterwards)
     shift = stored(finite_shift(row_max(log_evidence, axis=1))[:, None])

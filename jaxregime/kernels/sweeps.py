@@ -70,7 +70,9 @@ def _backward(
         later = jnp.where(row.ends[None], 1, _move(ahead, transposed, row.picks))
         scale = 1 / total(joint * later)
         if pairs is not None:
-            pairs = _add_at(pairs, row.picks, joint[:, None] * jnp.where(row.ends[None], 0, ahead * scale)[None])
+            pairs = _add_at(
+                pairs, row.picks, joint[:, None] * jnp.where(row.ends[None], 0, ahead * scale)[None]
+            )
         return (row.evidence * (later * scale), pairs), later * scale
 
     (_, pairs), later = lax.scan(step, (ahead, pairs), (steps, joint), reverse=True)

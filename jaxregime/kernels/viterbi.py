@@ -31,7 +31,9 @@ def _best_scores(chain: Chain) -> Float[Array, "T K"]:
             # Unshifted scores would grow until float32 could not tell paths apart.
             return jnp.where(end, 0, leaving - best), arriving
 
-        return lax.scan(step, jnp.zeros(states, log_transition.dtype), rows, unroll=2 if states <= 4 else 1)[1]
+        return lax.scan(step, jnp.zeros(states, log_transition.dtype), rows, unroll=2 if states <= 4 else 1)[
+            1
+        ]
 
     rows = (chain.log_evidence, chain.ends, chain.picks)
     return single_kernel(loop, states=states)(chain.log_transition, rows) + chain.log_evidence

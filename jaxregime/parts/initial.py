@@ -124,4 +124,6 @@ class StationaryStart(AbstractStart):
 
         cautious = (proposal + 7 * matrix) / 8
         gains = jax.vmap(gain)(jnp.stack([proposal, cautious])) >= 0
-        return self, transition.replace(probs=jnp.where(gains[0], proposal, jnp.where(gains[1], cautious, matrix)))
+        return self, transition.replace(
+            probs=jnp.where(gains[0], proposal, jnp.where(gains[1], cautious, matrix))
+        )

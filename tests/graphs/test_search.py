@@ -69,7 +69,7 @@ def test_greedy_search_takes_the_steps_of_thick_thinning(seed, cap):
     graph = rules.required
     for adding in (True, False):
         while True:
-            changed = (DAGS != graph).sum(axis=(1, 2)) == 1
+            changed = (graph != DAGS).sum(axis=(1, 2)) == 1
             options = DAGS[
                 changed & ((DAGS.sum(axis=(1, 2)) > graph.sum()) == adding) & obeys(DAGS, rules, cap)
             ]

@@ -194,7 +194,9 @@ class Network(AbstractDiscrete):
 
     def maximise(self, series: Series, weights: Weights, prior: Prior, search: Array | bool) -> Self:
         rows = completed.distinct_rows(series, self.levels)
-        weight = completed.share_out(rows, self.for_training(prior)._log_joint(rows.columns), weights, self.levels)
+        weight = completed.share_out(
+            rows, self.for_training(prior)._log_joint(rows.columns), weights, self.levels
+        )
         adjacency = self.adjacency
         if self.search != "none" and search is not False:
             scorer = self._scorer(prior)

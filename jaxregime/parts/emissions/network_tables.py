@@ -34,21 +34,33 @@ def _pack(counts: Float[Array, "K N Q L"], adjacency: Array, max_parents: int) -
     return take_rows(counts.reshape(-1, levels), rows), children, starts
 
 
-def _real_levels(cardinalities: Int[Array, " N"], children: Int[Array, "K R"], levels: int) -> Bool[Array, "K R L"]:
+def _real_levels(
+    cardinalities: Int[Array, " N"], children: Int[Array, "K R"], levels: int
+) -> Bool[Array, "K R L"]:
     return np.arange(levels)[None, None] < take_rows(cardinalities, children)[..., None]
 
 
 def point_tables(
-    counts: Float[Array, "K N Q L"], adjacency: Array, cardinalities: Array, max_parents: int, pseudo_count: float
+    counts: Float[Array, "K N Q L"],
+    adjacency: Array,
+    cardinalities: Array,
+    max_parents: int,
+    pseudo_count: float,
 ) -> LogTables:
     """The log of each table's mean, with the log density of its prior."""
     rows, children, starts = _pack(counts, adjacency, max_parents)
     probs, real = normalise(stored(rows)), _real_levels(cardinalities, children, counts.shape[-1])
-    return LogTables(stored(safe_log(probs)), starts, log_dirichlet(probs, pseudo_count * real.astype(probs.dtype)))
+    return LogTables(
+        stored(safe_log(probs)), starts, log_dirichlet(probs, pseudo_count * real.astype(probs.dtype))
+    )
 
 
 def expected_tables(
-    counts: Float[Array, "K N Q L"], adjacency: Array, cardinalities: Array, max_parents: int, pseudo_count: float
+    counts: Float[Array, "K N Q L"],
+    adjacency: Array,
+    cardinalities: Array,
+    max_parents: int,
+    pseudo_count: float,
 ) -> LogTables:
     """The expected log of each entry, with minus the divergence of the Dirichlet posteriors from their prior.
 
@@ -62,7 +74,9 @@ def expected_tables(
     def terms(posterior: Array, prior: Array, log_gamma_prior: Array) -> tuple[Array, Array]:
         flat = posterior.ravel()
         expected = stored(digamma(flat))
-        return expected.reshape(posterior.shape), stored(log_gamma(flat) - log_gamma_prior - (flat - prior) * expected)
+        return expected.reshape(posterior.shape), stored(
+            log_gamma(flat) - log_gamma_prior - (flat - prior) * expected
+        )
 
     cell_prior = jnp.asarray(pseudo_count, rows.dtype)
     by_cell, cell_terms = terms(rows, cell_prior, stored(log_gamma(cell_prior)))
@@ -72,7 +86,9 @@ def expected_tables(
     return LogTables(log_tables, starts, long_sum(cell_terms) - long_sum(row_terms))
 
 
-def log_joint(tables: LogTables, adjacency: Bool[Array, "K N N"], columns: Int[Array, "N M"], max_parents: int) -> Array:
+def log_joint(
+    tables: LogTables, adjacency: Bool[Array, "K N N"], columns: Int[Array, "N M"], max_parents: int
+) -> Array:
     """The log probability of each complete row in each regime, as [K, M]."""
     levels = tables.rows.shape[-1]
 
@@ -86,14 +102,20 @@ def log_joint(tables: LogTables, adjacency: Bool[Array, "K N N"], columns: Int[A
 
 
 def count_families(
-    adjacency: Bool[Array, "K N N"], columns: Int[Array, "N M"], weights: Float[Array, "K M"], levels: int, max_parents: int
+    adjacency: Bool[Array, "K N N"],
+    columns: Int[Array, "N M"],
+    weights: Float[Array, "K M"],
+    levels: int,
+    max_parents: int,
 ) -> Float[Array, "K N Q L"]:
     nodes, size = len(columns), levels ** (max_parents + 1)
 
     def in_regimes(given: tuple[Array, Array]) -> Float[Array, "K N Q L"]:
         graphs, weight = given
         families = len(graphs) * nodes
-        cells = network_cells(columns, graphs, levels, max_parents) + _offsets(families, size).reshape(-1, nodes, 1)
+        cells = network_cells(columns, graphs, levels, max_parents) + _offsets(families, size).reshape(
+            -1, nodes, 1
+        )
         shares = jnp.broadcast_to(weight[:, None], cells.shape)
         counts = jax.ops.segment_sum(stored(shares).ravel(), stored(cells).ravel(), families * size)
         return counts.reshape(len(graphs), nodes, -1, levels)
