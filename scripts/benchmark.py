@@ -197,7 +197,7 @@ def structure_sample(rows=50_000):
 
 @in_float64
 def our_structure_step():
-    """A whole iteration from empty graphs: two E-steps as well as the search, and soft weights on every row."""
+    """A whole iteration from empty graphs, E-steps included, with soft weights on every row."""
     truth, series, regimes = structure_sample()
     margins = np.array(
         [

@@ -28,7 +28,8 @@ def test_each_layer_imports_only_from_those_above_it():
 def test_importing_changes_no_setting():
     code = (
         "import os, jax; before = dict(jax.config.values), dict(os.environ); import jaxregime; "
-        "assert all(jax.config.values[k] == v for k, v in before[0].items()) and dict(os.environ) == before[1]"
+        "assert all(jax.config.values[k] == v for k, v in before[0].items()); "
+        "assert dict(os.environ) == before[1]"
     )
     assert subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=False).returncode == 0
 

@@ -1,4 +1,4 @@
-"""Whole fits under default settings against the model that made the data. docs/accuracy.md states the design."""
+"""Default fits against the model that made the data. docs/accuracy.md states the design."""
 
 import itertools
 

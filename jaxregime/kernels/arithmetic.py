@@ -32,7 +32,7 @@ def safe_log(x: ArrayLike) -> Array:
 
 def safe_divide(x: ArrayLike, y: ArrayLike) -> Array:
     """`x / y`, for an `x` that is zero wherever `y` is."""
-    return x / jnp.where(jnp.asarray(y) == 0, 1, y)
+    return jnp.divide(x, jnp.where(jnp.asarray(y) == 0, 1, y))
 
 
 def combine_all(combine: Callable[[Term, Term], Term], terms: Sequence[Term]) -> Term:

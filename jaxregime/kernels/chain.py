@@ -13,7 +13,7 @@ class Chain(NamedTuple):
     """The log potentials of one or more series, laid end to end.
 
     `log_transition` has the origin in its rows. It is one matrix, a table of matrices from which
-    `index[t]` picks the move out of row t, or, without an index, a matrix for the move out of each row.
+    `choices[t]` picks the move out of row t, or, without choices, a matrix for the move out of each row.
     """
 
     log_initial: Float[Array, " K"]
@@ -21,7 +21,7 @@ class Chain(NamedTuple):
     log_emission: Float[Array, "T K"]
     first: Bool[Array, " T"]  # rows at which a series starts; row 0 is one
     valid: Bool[Array, " T"]  # false on padding, which may only follow the end of a series
-    index: Int[Array, " T"] | None = None
+    choices: Int[Array, " T"] | None = None
 
     @property
     def restarts(self) -> Bool[Array, " T"]:
@@ -36,8 +36,8 @@ class Chain(NamedTuple):
     @property
     def picks(self) -> Int[Array, " T"] | None:
         """What `pick` needs to find the move out of each row."""
-        if self.log_transition.ndim == 2 or self.index is not None:
-            return self.index
+        if self.log_transition.ndim == 2 or self.choices is not None:
+            return self.choices
         return jnp.arange(len(self.first), dtype=jnp.int32)
 
     @property

@@ -59,7 +59,7 @@ def _flags(chain: Chain, layout: _Layout) -> tuple[Array, Array, Array]:
 
 def _sums_pairs_in_loop(chain: Chain, layout: _Layout) -> bool:
     """That is cheapest for few states, as long as a running sum stays precise."""
-    per_row = chain.log_transition.ndim == 3 and chain.index is None
+    per_row = chain.log_transition.ndim == 3 and chain.choices is None
     precise = layout.steps * jnp.finfo(chain.log_emission.dtype).eps < 1e-3
     return len(chain.log_initial) <= SHORT_AXIS and precise and not per_row
 
@@ -68,9 +68,9 @@ def _sum_pairs(chain: Chain, origin: Float[Array, "T K"], target: Float[Array, "
     """Add up outer products, apart for each transition matrix."""
     if chain.log_transition.ndim == 2:
         return cross_sum(origin, target)
-    if chain.index is None:
+    if chain.choices is None:
         return origin[:, :, None] * target[:, None, :]
-    chosen = jax.nn.one_hot(chain.index, len(chain.log_transition), dtype=origin.dtype)
+    chosen = jax.nn.one_hot(chain.choices, len(chain.log_transition), dtype=origin.dtype)
     by_level = (chosen[:, :, None] * origin[:, None, :]).reshape(len(origin), -1)
     return cross_sum(by_level, target).reshape(chain.log_transition.shape)
 

@@ -1,10 +1,10 @@
 """Many independent jobs: on a thread per CPU core, or stacked on an accelerator."""
 
-import functools
+import operator
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any
 
 import jax
@@ -15,32 +15,37 @@ from jaxregime.kernels.execution import on_cpu
 
 _STACKED_BYTES = 2**26  # of input; the working arrays are some tens of times larger
 _MOST_STACKED = 1024
-_QUIET_SECONDS = 3
+_QUIET_SECONDS = 5
+
+Advance = Callable[[int], object]  # told how many more jobs are done
 
 
 def _cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def _on_threads(function: Callable[..., Any], jobs: Sequence[tuple]) -> Iterator[tuple[int, Any]]:
-    wide = jax.config.jax_enable_x64
+def _on_threads(function: Callable[..., Any], jobs: Sequence[tuple], advance: Advance) -> list[Any]:
+    wide = jax.dtypes.canonicalize_dtype(float) == np.float64
 
     def run(job: tuple) -> Any:
         with jax.enable_x64(wide):  # the setting belongs to a thread
             return jax.device_get(function(*job))
 
-    if len(jobs) == 1:
-        yield 0, run(jobs[0])
-        return
     pool = ThreadPoolExecutor(_cores())
     try:
-        yield from enumerate(pool.map(run, jobs))
+        futures = [pool.submit(run, job) for job in jobs]
+        for future in futures:
+            while not wait([future], timeout=1).done:
+                advance(0)  # the bar's clock runs during one long job
+            future.result()  # an error ends the batch at once
+            advance(1)
+        return [future.result() for future in futures]
     finally:
-        pool.shutdown(cancel_futures=True)
+        pool.shutdown(wait=False, cancel_futures=True)
 
 
-def _stacked(function: Callable[..., Any], jobs: Sequence[tuple]) -> Iterator[tuple[int, Any]]:
-    alike = defaultdict(list)
+def _stacked(function: Callable[..., Any], jobs: Sequence[tuple], advance: Advance) -> list[Any]:
+    alike, by_number = defaultdict(list), {}
     for number, job in enumerate(jobs):
         leaves, structure = jax.tree.flatten(job)
         alike[structure, tuple(map(np.shape, leaves))].append(number)
@@ -52,13 +57,20 @@ def _stacked(function: Callable[..., Any], jobs: Sequence[tuple]) -> Iterator[tu
             members = [jobs[number] for number in np.resize(wanted, block)]  # a full block does not recompile
             results = jax.device_get(jax.vmap(function)(*jax.tree.map(lambda *x: np.stack(x), *members)))
             for position, number in enumerate(wanted):
-                yield number, jax.tree.map(functools.partial(np.take, indices=position, axis=0), results)
+                by_number[number] = jax.tree.map(operator.itemgetter(position), results)
+            advance(len(wanted))
+    return [by_number[number] for number in range(len(jobs))]
 
 
 def run_all(function: Callable[..., Any], jobs: Sequence[tuple], *, progress: str | None = None) -> list[Any]:
     """`function(*job)` for each job, as NumPy arrays. Long work shows a bar, titled `progress`."""
-    results = (_on_threads if on_cpu() else _stacked)(function, jobs)
-    if progress:
-        results = tqdm(results, progress, len(jobs), leave=False, delay=_QUIET_SECONDS, unit="fit")
-    by_number = dict(results)
-    return [by_number[number] for number in range(len(jobs))]
+    with tqdm(
+        desc=progress,
+        total=len(jobs),
+        disable=not progress,
+        leave=False,
+        delay=_QUIET_SECONDS,
+        miniters=0,
+        unit="fit",
+    ) as bar:
+        return (_on_threads if on_cpu() else _stacked)(function, jobs, bar.update)

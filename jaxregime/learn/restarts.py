@@ -34,7 +34,9 @@ class Problem(NamedTuple):
 
 def best_start(climbs: Sequence[Climb]) -> int:
     """A start that failed is last, since its objective may have been on its way to infinity."""
-    return int(np.argmax([-np.inf if end.status == Status.FAILED else end.objective for end in climbs]))
+    return int(
+        np.argmax([-np.inf if end.status == Status.FAILED else float(end.objective) for end in climbs])
+    )
 
 
 def climb_from_starts(problems: Sequence[Problem], settings: Settings, title: str) -> list[list[Climb]]:

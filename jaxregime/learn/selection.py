@@ -1,5 +1,6 @@
 """Time-ordered cross-validation, and the rule that chooses from its scores."""
 
+import itertools
 from typing import NamedTuple
 
 import numpy as np
@@ -15,14 +16,14 @@ class Fold(NamedTuple):
 
 
 def expanding_folds(first: Bool[np.ndarray, " T"], valid: Bool[np.ndarray, " T"]) -> list[Fold]:
-    """Cut the second half of each series into folds. Each is scored after training on all that precedes it."""
+    """Cut the second half of each series into folds, each scored after training on all before it."""
     series = np.cumsum(first) - 1
     position = np.arange(len(first)) - np.flatnonzero(first)[series]
     elapsed = position / np.bincount(series, valid)[series]
     edges = np.linspace(0.5, 1, FOLDS + 1)
     folds = [
         Fold(valid & (elapsed < start), valid & (start <= elapsed) & (elapsed < end))
-        for start, end in zip(edges, edges[1:], strict=False)
+        for start, end in itertools.pairwise(edges)
     ]
     return [fold for fold in folds if fold.test.any()]
 

@@ -69,7 +69,7 @@ def make_series(
     first: Bool[ArrayLike, " T"] | None = None,
     length: int | None = None,
 ) -> Series:
-    """The series for `model`, from its continuous `values` and its categorical `levels`, which count from zero.
+    """The series for `model`, from continuous `values` and from categorical `levels` that count from zero.
 
     NaN and -1 are gaps. `first` marks the rows at which a series starts, and `length` pads to that many rows.
     Under `jit` or `vmap` the data must be complete, and a gap makes the likelihood NaN.

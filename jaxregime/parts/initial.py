@@ -6,7 +6,6 @@ from typing import Self
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.scipy.special import xlogy
 from jaxtyping import Array, Float
 
@@ -82,7 +81,7 @@ def _invert(matrix: Float[Array, "K K"]) -> Float[Array, "K K"]:
             positions[:, None] == k, row, jnp.where(positions[None] == k, 0, work) - column * row
         ), None
 
-    return jax.lax.scan(eliminate, matrix, np.arange(len(matrix)))[0]
+    return jax.lax.scan(eliminate, matrix, positions)[0]
 
 
 def _solve_balance(matrix: Float[Array, "K K"]) -> tuple[Float[Array, " K"], Float[Array, "K K"]]:

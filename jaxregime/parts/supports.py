@@ -94,6 +94,6 @@ def constrain(module: Any, free: PyTree) -> Any:
     return _map_parameters(lambda support, *given: support.constrain(*given), lambda x: x, module, free)
 
 
-def count_parameters(module: Any) -> Array:
+def count_parameters(module: Any) -> Array | int:
     counts = _map_parameters(lambda support, value: support.count(value), lambda _: 0, module)
     return sum(jax.tree.leaves(counts))

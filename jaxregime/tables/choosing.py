@@ -73,7 +73,8 @@ def _by_cross_validation(datasets: Sequence[Sequence[Problem]], settings: Settin
         )
         if not np.isfinite(totals).any():
             raise ValueError(
-                "No number of regimes gives the held-out rows a positive probability. Use a prior, or criterion='bic'."
+                "No number of regimes gives the held-out rows a positive probability. "
+                "Use a prior, or criterion='bic'."
             )
         columns = {"held_out": totals, "behind_best": totals.max() - totals, "standard_error": errors}
         winners.append(candidates[chosen])

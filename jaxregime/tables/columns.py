@@ -120,7 +120,7 @@ def learn_column(
     cut_rule: CutRule | None,
     cut_if_continuous: CutRule | None,
 ) -> Column:
-    """Text, booleans, pandas categoricals and whole numbers with few levels are categorical, unless `family` says."""
+    """Text, booleans, pandas categoricals and a few whole numbers are categorical, unless `family` says."""
     cells = rows.frame[name]
     if cells.isna().all():
         raise ValueError(f"Column {show(name)} has no values. Leave it out.")

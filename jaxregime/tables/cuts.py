@@ -1,5 +1,6 @@
 """Where to cut a continuous column into levels."""
 
+import itertools
 import numbers
 from collections.abc import Hashable, Sequence
 from typing import Literal
@@ -21,8 +22,8 @@ def learn_cuts(name: Hashable, values: np.ndarray, rule: CutRule) -> tuple[float
         cuts = np.asarray(rule)
         if cuts.ndim != 1 or cuts.dtype.kind not in "iuf" or not cuts.size or not np.isfinite(cuts).all():
             raise ValueError(
-                f"The cuts of column {show(name)} must be 'sd', a number of quantile bins from 2 to the number "
-                f"of rows, or a list of cut points such as [0]; got {rule!r}."
+                f"The cuts of column {show(name)} must be 'sd', a number of quantile bins from 2 to the "
+                f"number of rows, or a list of cut points such as [0]; got {rule!r}."
             )
     return tuple(np.unique(cuts).astype(float).tolist())
 
@@ -33,5 +34,5 @@ def interval_names(cuts: Sequence[float]) -> tuple[str, ...]:
         points = [f"{cut:.{digits}g}" for cut in cuts]
         if len(set(points)) == len(points):
             break
-    between = [f"({low}, {high}]" for low, high in zip(points, points[1:], strict=False)]
+    between = [f"({low}, {high}]" for low, high in itertools.pairwise(points)]
     return (f"<= {points[0]}", *between, f"> {points[-1]}")

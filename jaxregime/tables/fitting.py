@@ -56,7 +56,8 @@ def _finish(spec: Spec, schema: Schema, prior: Prior | None, choice: Choice) -> 
     winner = best_start(climbs)
     best = climbs[winner]
     if best.status == Status.FAILED:
-        cause = "a regime's variance collapsed, so the likelihood has no maximum. Use the default prior or fewer regimes"
+        cause = "a regime's variance collapsed, so the likelihood has no maximum. "
+        cause += "Use the default prior or fewer regimes"
         if prior is not None or not schema.continuous:
             cause = "the objective stopped being finite. With an optimiser, lower its learning rate"
         raise ValueError(f"Every start failed: {cause}.")
@@ -108,21 +109,7 @@ def fit_many(
     seed: int = 0,
     progress: bool = True,
 ) -> list[Fit]:
-    """Fit each data set on its own, all in one batch. Each result is what `fit` would give.
-
-    Args:
-        datasets: DataFrames, Series or arrays, with a row per time step.
-        spec: from `hmm`, `sdo_hmm`, `multi_hmm` or `gbn_hmm`.
-        sequence: the column that separates the series of one data set.
-        restarts: the number of starts.
-        prior: None is plain maximum likelihood.
-        method: "em" or an optax optimiser.
-        criterion: how to choose among numbers of regimes: "cv", "bic" or "aic".
-        max_iter: the most iterations of a start.
-        tol: a start has converged when an iteration gains at most this per row. Zero never stops early.
-        seed: for the starts.
-        progress: whether long work shows a bar on standard error.
-    """
+    """What `fit` would give for each data set, computed as one batch."""
     if isinstance(datasets, pd.DataFrame | pd.Series | Mapping):
         raise TypeError(f"fit_many takes a list of data sets; got one {type(datasets).__name__}.")
     if not isinstance(spec, Spec):
@@ -165,10 +152,45 @@ def _each(function: Any, items: list) -> list:
     return results
 
 
-def fit(data: Data, spec: Spec, **options: Any) -> Fit:
-    """Fit a model to a DataFrame, a Series or an array, with a row per time step.
+def fit(
+    data: Data,
+    spec: Spec,
+    *,
+    sequence: Hashable | None = None,
+    restarts: int = RESTARTS,
+    prior: Prior | None = DEFAULT_PRIOR,
+    method: Literal["em"] | Optimiser = "em",
+    criterion: Criterion = "cv",
+    max_iter: int = MAX_ITER,
+    tol: float = TOLERANCE,
+    seed: int = 0,
+    progress: bool = True,
+) -> Fit:
+    """Fit a model.
 
-    The options are those of `fit_many`: sequence, restarts, prior, method, criterion, max_iter, tol, seed and
-    progress.
+    Args:
+        data: a DataFrame, a Series or an array, with a row per time step.
+        spec: from `hmm`, `sdo_hmm`, `multi_hmm` or `gbn_hmm`.
+        sequence: the column that separates the series.
+        restarts: the number of starts.
+        prior: None is plain maximum likelihood.
+        method: "em" or an optax optimiser.
+        criterion: how to choose among numbers of regimes: "cv", "bic" or "aic".
+        max_iter: the most iterations of a start.
+        tol: a start has converged when an iteration gains at most this per row. Zero never stops early.
+        seed: for the starts.
+        progress: whether long work shows a bar on standard error.
     """
-    return fit_many([data], spec, **options)[0]
+    return fit_many(
+        [data],
+        spec,
+        sequence=sequence,
+        restarts=restarts,
+        prior=prior,
+        method=method,
+        criterion=criterion,
+        max_iter=max_iter,
+        tol=tol,
+        seed=seed,
+        progress=progress,
+    )[0]

@@ -112,7 +112,8 @@ class Fit:
         return summarise(self)
 
     def __repr__(self) -> str:
-        return f"<Fit: {self.spec.name}, {self.regimes} regimes, log likelihood {self.log_likelihood:.3f}, {self.message}>"
+        score = f"log likelihood {self.log_likelihood:.3f}"
+        return f"<Fit: {self.spec.name}, {self.regimes} regimes, {score}, {self.message}>"
 
     def filter(self, data: Data) -> pd.DataFrame:
         """P(regime | this row and earlier ones)."""
@@ -143,7 +144,7 @@ class Fit:
         return float(self._run(inference.log_likelihood, data)[1])
 
     def forecast(self, data: Data, steps: int = 1) -> pd.DataFrame:
-        """The regime's probabilities and each column's distribution, for each step past a series' last row."""
+        """The distribution of the regime and of each column, at each step past a series' last row."""
         steps, rows = check_count("steps", steps, most=10**6), self.schema.arrange(data)
         ends = np.flatnonzero(np.roll(rows.first, -1))
         with jax.enable_x64(True):
@@ -151,7 +152,7 @@ class Fit:
             result = jax.device_get(forecasting.forecast(self.parameters, series, steps, ends))
         if np.isnan(result.regimes).any():
             self.filter(data)  # names the row
-        index = pd.RangeIndex(1, steps + 1, name="step")
+        index: pd.Index = pd.RangeIndex(1, steps + 1, name="step")
         if rows.series_names is not None:
             index = pd.MultiIndex.from_product([rows.series_names, index])
         regimes, *columns = (None if x is None else x.reshape(-1, *x.shape[2:]) for x in result[:4])
@@ -218,9 +219,8 @@ class Fit:
 
 def _refuse_impossible(rows: Rows, impossible: np.ndarray) -> None:
     if impossible.any():
-        raise ValueError(
-            f"The model gives {rows.describe(int(impossible.argmax()))} a probability of zero, so it has no regime."
-        )
+        row = rows.describe(int(impossible.argmax()))
+        raise ValueError(f"The model gives {row} a probability of zero, so it has no regime.")
 
 
 def load(path: str | os.PathLike[str]) -> Fit:

@@ -36,9 +36,8 @@ class Rows:
     def refuse(self, name: Hashable, wrong: np.ndarray, cause: str) -> None:
         if wrong.any():
             row = int(wrong.argmax())
-            raise ValueError(
-                f"Column {show(name)} holds {show(self.frame[name].iloc[row])} at {self.describe(row)}, {cause}."
-            )
+            cell = show(self.frame[name].iloc[row])
+            raise ValueError(f"Column {show(name)} holds {cell} at {self.describe(row)}, {cause}.")
 
 
 def _as_frame(data: Data, names: Sequence[Hashable] | None) -> pd.DataFrame:
@@ -50,12 +49,13 @@ def _as_frame(data: Data, names: Sequence[Hashable] | None) -> pd.DataFrame:
             return data.to_frame()
         frame = data.to_frame()
     else:
-        array = data.astype(float).filled(np.nan) if np.ma.isMaskedArray(data) else np.asarray(data)
+        array = np.ma.filled(data.astype(float), np.nan) if np.ma.isMaskedArray(data) else np.asarray(data)
         if array.dtype.kind == "U":  # NumPy would turn numbers and gaps among text into text
             array = np.asarray(data, dtype=object)
         if array.ndim not in (1, 2):
             raise ValueError(
-                f"Expected a DataFrame, a Series or an array of rows; got {type(data).__name__} of shape {array.shape}."
+                f"Expected a DataFrame, a Series or an array of rows; "
+                f"got {type(data).__name__} of shape {array.shape}."
             )
         frame = pd.DataFrame(array, copy=False)
     if names is None:
@@ -77,9 +77,9 @@ def _as_dates(labels: pd.Index | pd.Series, where: str) -> pd.Index | None:
     if isinstance(example, datetime.date) or (isinstance(example, str) and _ISO_DATE.fullmatch(example)):
         dates = pd.Index(pd.to_datetime(labels, format="ISO8601", errors="coerce", utc=True))
         if (unread := dates.isna() & np.asarray(pd.notna(labels))).any():
-            raise ValueError(
-                f"{where} holds dates, but {np.asarray(labels)[unread.argmax()]!r} at position {unread.argmax()} is not one."
-            )
+            position = unread.argmax()
+            label = np.asarray(labels)[position]
+            raise ValueError(f"{where} holds dates, but {label!r} at position {position} is not one.")
         return dates
     if isinstance(example, str) and _OTHER_DATE.fullmatch(example):
         raise ValueError(
@@ -95,9 +95,9 @@ def _dated(frame: pd.DataFrame, names: Sequence[Hashable] | None) -> tuple[pd.Da
         if (dates := _as_dates(frame.index.get_level_values(level), "The index")) is not None:
             return frame, dates
     for name, dtype in frame.dtypes.items():
-        if dtype.kind in "MO" and name not in (names or ()):
-            if (dates := _as_dates(frame[name], f"Column {show(name)}")) is not None:
-                return frame.set_index(name), dates
+        candidate = dtype.kind in "MO" and name not in (names or ())
+        if candidate and (dates := _as_dates(frame[name], f"Column {show(name)}")) is not None:
+            return frame.set_index(name), dates
     return frame, None
 
 

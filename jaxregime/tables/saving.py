@@ -94,7 +94,7 @@ def _rebuild(described: Any, arrays: Mapping[str, np.ndarray]) -> Any:
             return datetime.date.fromisoformat(text)
         case {"class": name, "fields": parts}:
             # Constructors would convert the arrays to the caller's floating type.
-            value = object.__new__(_CLASSES[name])
+            value: Any = object.__new__(_CLASSES[name])
             for field in dataclasses.fields(value):
                 object.__setattr__(value, field.name, _rebuild(parts[field.name], arrays))
             return value
@@ -144,5 +144,6 @@ def read(path: str | os.PathLike[str], build: Callable[..., Loaded]) -> Loaded:
         ) as error:
             raise ValueError(f"{path} is damaged, or is not a model that jaxregime saved.") from error
     raise ValueError(
-        f"{path} has format version {version}, from a newer jaxregime; this one reads up to {FORMAT_VERSION}. Upgrade to open it."
+        f"{path} has format version {version}, from a newer jaxregime; "
+        f"this one reads up to {FORMAT_VERSION}. Upgrade to open it."
     )

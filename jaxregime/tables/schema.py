@@ -46,7 +46,8 @@ class Schema:
         length = padded_length(count) if pad else count
         if count * model.regimes > MOST_ROWS_TIMES_REGIMES:
             raise ValueError(
-                f"{count:,} rows times {model.regimes} regimes is past the limit of {MOST_ROWS_TIMES_REGIMES:,}."
+                f"{count:,} rows times {model.regimes} regimes "
+                f"is past the limit of {MOST_ROWS_TIMES_REGIMES:,}."
             )
 
         def table(columns: list[Any], dtype: type) -> np.ndarray:

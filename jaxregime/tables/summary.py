@@ -30,7 +30,8 @@ def _edges(fit: "Fit") -> str:
 def _cautions(fit: "Fit") -> list[str]:
     least = max(NEARLY_EMPTY_ROWS, _NEARLY_EMPTY_SHARE * fit.occupancy.sum())
     cautions = [
-        f"Regime {regime} is nearly empty: it explains about {rows:.1f} rows. Look for outliers, or try fewer regimes."
+        f"Regime {regime} is nearly empty: it explains about {rows:.1f} rows. "
+        "Look for outliers, or try fewer regimes."
         for regime, rows in enumerate(fit.occupancy)
         if rows < least
     ]
@@ -45,8 +46,10 @@ def summarise(fit: "Fit") -> str:
     objectives = fit.starts["objective"].to_numpy()
     agreeing = np.sum(np.abs(objectives - fit.trace[-1]) <= _SAME_OBJECTIVE)
     head = (
-        f"{fit.spec.name} with {fit.regimes} regime{'s' * (fit.regimes > 1)} on {fit.occupancy.sum():,.0f} rows\n"
-        f"Log likelihood {fit.log_likelihood:.3f}; {fit.message}; {agreeing} of {len(objectives)} starts reached this fit"
+        f"{fit.spec.name} with {fit.regimes} regime{'s' * (fit.regimes > 1)} "
+        f"on {fit.occupancy.sum():,.0f} rows\n"
+        f"Log likelihood {fit.log_likelihood:.3f}; {fit.message}; "
+        f"{agreeing} of {len(objectives)} starts reached this fit"
     )
     shares = pd.DataFrame(
         [fit.occupancy / fit.occupancy.sum()], pd.MultiIndex.from_tuples([("share of rows", "")])

@@ -66,8 +66,8 @@ def _network(spec: Spec, schema: Schema, even: np.ndarray, cardinalities: np.nda
     if regimes * nodes * levels ** (cap + 1) > MOST_NETWORK_CELLS:
         widest = schema.categorical[cardinalities.argmax()].name
         raise ValueError(
-            f"Column {show(widest)} has {levels} levels, so with {cap} parents the networks' tables are past the "
-            f"limit of {MOST_NETWORK_CELLS:,} cells. Lower max_parents, or merge levels."
+            f"Column {show(widest)} has {levels} levels, so with {cap} parents the networks' tables "
+            f"are past the limit of {MOST_NETWORK_CELLS:,} cells. Lower max_parents, or merge levels."
         )
     return Network(
         np.broadcast_to(required, (regimes, nodes, nodes)),
@@ -97,7 +97,7 @@ def _emission(spec: Spec, schema: Schema, regimes: int) -> AbstractEmission:
         )
     elif spec.networks:
         raise ValueError("A network needs categorical columns, and the data have none. Give cuts=.")
-    return parts[0] if len(parts) == 1 else Product(parts)
+    return parts[0] if len(parts) == 1 else Product(tuple(parts))
 
 
 def _transition(spec: Spec, schema: Schema, even: np.ndarray) -> AbstractTransition:

@@ -44,8 +44,8 @@ def list_completions(
         )
     if (counts - 1).sum() * levels.shape[1] > MOST_ADDED_CELLS:
         raise ValueError(
-            f"Filling every gap in every way adds more than {MOST_ADDED_CELLS:,} cells, which is the limit for "
-            f"a network. Most come from rows like {describe(rows[examples[counts.argmax()]])}."
+            f"Filling every gap in every way adds more than {MOST_ADDED_CELLS:,} cells, which is the "
+            f"limit for a network. Most come from rows like {describe(rows[examples[counts.argmax()]])}."
         )
 
     counts = counts.astype(np.int64)

@@ -73,8 +73,8 @@ class Network(AbstractDiscrete):
         self.adjacency = jnp.asarray(adjacency, bool)
         if tables.ndim != 4 or self.adjacency.shape != (*tables.shape[:2], tables.shape[1]):
             raise ValueError(
-                "A Network takes the shapes [regimes, columns, columns] and [regimes, columns, rows, levels]; "
-                f"got {self.adjacency.shape} and {tables.shape}."
+                "A Network takes the shapes [regimes, columns, columns] and "
+                f"[regimes, columns, rows, levels]; got {self.adjacency.shape} and {tables.shape}."
             )
         check_probabilities("The rows of a table", tables)
         _, nodes, _, levels = tables.shape
@@ -129,7 +129,7 @@ class Network(AbstractDiscrete):
 
     @property
     def _real_levels(self) -> Bool[Array, "1 N 1 L"]:
-        return (np.arange(self.levels)[None] < self.cardinalities[:, None])[None, :, None]
+        return (self.cardinalities[:, None] > np.arange(self.levels)[None])[None, :, None]
 
     def _scorer(self, prior: Prior) -> Scorer:
         assert prior.rows is not None, "call scaled_to first"
@@ -156,9 +156,8 @@ class Network(AbstractDiscrete):
 
     def level_probs(self, series: Series, column: int) -> Float[Array, "T K L"]:
         rows = completed.distinct_rows(series, self.levels)
-        return softmax(
-            completed.log_marginal_by_level(rows, self._log_joint(rows.columns), column, self.levels)
-        )
+        log_probs = self._log_joint(rows.columns)
+        return softmax(completed.log_marginal_by_level(rows, log_probs, column, self.levels))
 
     def sample(self, key: PRNGKeyArray, regime: Int[Array, ""]) -> Row:
         order, tables = jax.vmap(topological_order)(self.adjacency)[regime], self.tables
@@ -179,24 +178,21 @@ class Network(AbstractDiscrete):
 
         if self.levels**nodes <= MOST_JOINT_CELLS:
             columns = joint_cells(nodes, self.levels)
-            return Marginals(
-                probs=lax.map(lambda joint: tally(columns, joint), jnp.exp(self._log_joint(columns)))
-            )
+            joints = jnp.exp(self._log_joint(columns))
+            return Marginals(probs=lax.map(lambda joint: tally(columns, joint), joints))
 
         def simulated(regime: Array) -> Float[Array, "N L"]:
             keys = jax.random.split(jax.random.key(0), MARGINAL_DRAWS)
             draws = lax.map(lambda key: self.sample(key, regime).levels, keys, batch_size=10_000)
             return tally(draws.T, jnp.ones(MARGINAL_DRAWS, self.counts.dtype)) / MARGINAL_DRAWS
 
-        return Marginals(
-            probs=lax.map(simulated, jnp.arange(self.regimes)), standard_error=0.5 / MARGINAL_DRAWS**0.5
-        )
+        probs = lax.map(simulated, jnp.arange(self.regimes))
+        return Marginals(probs=probs, standard_error=0.5 / MARGINAL_DRAWS**0.5)
 
     def maximise(self, series: Series, weights: Weights, prior: Prior, search: Array | bool) -> Self:
         rows = completed.distinct_rows(series, self.levels)
-        weight = completed.share_out(
-            rows, self.for_training(prior)._log_joint(rows.columns), weights, self.levels
-        )
+        log_probs = self.for_training(prior)._log_joint(rows.columns)
+        weight = completed.share_out(rows, log_probs, weights, self.levels)
         adjacency = self.adjacency
         if self.search != "none" and search is not False:
             scorer = self._scorer(prior)
@@ -217,12 +213,11 @@ class Network(AbstractDiscrete):
         return self.training_tables.log_prior
 
     def supports(self) -> Self:
-        used = jax.vmap(
-            jax.vmap(lambda parents: used_rows(parents, self.cardinalities, self.levels, self.max_parents))
-        )
-        return self.replace(
-            counts=Simplex(used(self.adjacency.mT)[..., None] & self._real_levels, normalised=False)
-        )
+        def used(parents: Bool[Array, " N"]) -> Bool[Array, " Q"]:
+            return used_rows(parents, self.cardinalities, self.levels, self.max_parents)
+
+        allowed = jax.vmap(jax.vmap(used))(self.adjacency.mT)[..., None] & self._real_levels
+        return self.replace(counts=Simplex(allowed, normalised=False))
 
     def select(self, regimes: Int[np.ndarray, " kept"]) -> Self:
         return self.replace(adjacency=self.adjacency[regimes], counts=self.counts[regimes])

@@ -37,7 +37,7 @@ def _pack(counts: Float[Array, "K N Q L"], adjacency: Array, max_parents: int) -
 def _real_levels(
     cardinalities: Int[Array, " N"], children: Int[Array, "K R"], levels: int
 ) -> Bool[Array, "K R L"]:
-    return np.arange(levels)[None, None] < take_rows(cardinalities, children)[..., None]
+    return take_rows(cardinalities, children)[..., None] > np.arange(levels)[None, None]
 
 
 def point_tables(
