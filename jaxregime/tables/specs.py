@@ -95,7 +95,9 @@ def _build(regimes: Regimes, z: Hashable | None, networks: bool, options: Mappin
     if not counts:
         raise ValueError(f"regimes holds no number to choose from; got {regimes!r}.")
     edges = {name: _edges(name, options[name]) for name in ("required", "forbidden") if name in options}
-    own: dict[str, Any] = {name: dict(value) if isinstance(value, Mapping) else value for name, value in options.items()}
+    own: dict[str, Any] = {
+        name: dict(value) if isinstance(value, Mapping) else value for name, value in options.items()
+    }
     return Spec(tuple(counts), z, networks, **{**own, **edges})
 
 

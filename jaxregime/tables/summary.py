@@ -51,10 +51,13 @@ def summarise(fit: "Fit") -> str:
         f"Log likelihood {fit.log_likelihood:.3f}; {fit.message}; "
         f"{agreeing} of {len(objectives)} starts reached this fit"
     )
-    shares = pd.DataFrame(
-        [fit.occupancy / fit.occupancy.sum()], pd.MultiIndex.from_tuples([("share of rows", "")])
+    marginals = fit.marginals
+    labels = pd.MultiIndex.from_tuples(
+        [("share of rows", ""), *((str(a), str(b)) for a, b in marginals.columns)]
     )
-    by_regime = pd.concat([shares, fit.marginals.T]).rename_axis(columns="regime")
+    by_regime = pd.DataFrame(
+        np.vstack([fit.occupancy / fit.occupancy.sum(), marginals.T]), labels, marginals.index
+    )
     driven = "" if fit.spec.z is None else f", by the level of {fit.spec.z} in the row before"
     sections = {
         "Columns": "\n".join(f"{column.name}: {_family(column)}" for column in fit.schema.columns),

@@ -8,7 +8,7 @@ from scipy import optimize, special
 
 import jaxregime as jxr
 from jaxregime.parts.supports import constrain, count_parameters, unconstrain
-from tests.examples import KINDS, equivalence_class, random_gaussian, random_model, with_gaps
+from tests.examples import KINDS, equivalence_class, random_gaussian, random_model, two_networks, with_gaps
 
 pytestmark = pytest.mark.usefixtures("x64")
 
@@ -178,16 +178,18 @@ def test_gradient_steps_reach_the_maximum_of_em(optimiser):
 
 
 def test_gradient_steps_learn_the_networks_of_em():
-    model = random_model(np.random.default_rng(0), "gbn")
-    series = sample(model, 2000)
-    by_em = jxr.em(model, series)
-    start = eqx.tree_at(
-        lambda m: m.emission.adjacency, by_em.model, by_em.model.emission.adjacency.at[1].set(False)
-    )
+    blank = random_model(np.random.default_rng(0), "multi", cardinalities=(2, 2, 2))
+    series = jxr.make_series(blank, levels=two_networks().to_numpy())
+    by_em = jxr.em(jxr.draw_start(blank, series, jax.random.key(0), 1), series)
+    graphs = by_em.model.emission.adjacency
+    assert graphs[1].any()
+    start = eqx.tree_at(lambda m: m.emission.adjacency, by_em.model, graphs.at[1].set(False))
     result = jxr.em(start, series, optimiser=optax.lbfgs())
     assert_climbs(result)
-    assert result.model.emission.adjacency[1].any()
-    assert result.objective > jxr.em(start, series).objective - 0.5
+    assert list(map(equivalence_class, result.model.emission.adjacency)) == list(
+        map(equivalence_class, graphs)
+    )
+    np.testing.assert_allclose(result.objective, by_em.objective, atol=0.1)
 
 
 def test_an_optimiser_that_barely_moves_has_not_converged():

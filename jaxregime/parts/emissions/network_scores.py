@@ -83,7 +83,7 @@ def _all_scores(scorer: Scorer, joint: Float[Array, "K J"]) -> Float[Array, "K N
     sets, children = np.arange(2**nodes)[None], np.arange(nodes)[:, None]
     child_dropped = sets & ((1 << children) - 1) | sets >> (children + 1) << children
     scores = by_family[:, sets | 1 << children] - by_parents[:, children, child_dropped]
-    return scores - scorer.cost(scorer.cardinalities[:, None], jnp.asarray(members(nodes))[None])
+    return scores - scorer.cost(scorer.cardinalities[:, None], jnp.asarray(members(nodes))[None])[None]
 
 
 def _keep_unless_better(
