@@ -1,6 +1,5 @@
 """How a recursion is handed to XLA. Nothing here changes a result."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -13,25 +12,29 @@ from jax.experimental.xla_metadata import set_xla_metadata
 # Beyond this a step is one matrix product, and long enough that dispatching it costs little.
 MOST_UNROLLED_STATES = 64
 MOST_CELLS_AT_ONCE = 2**22
+_FEWEST_STEPS = 4  # XLA may unroll fewer, and there is then no loop
 
 
 def on_cpu() -> bool:
     return jax.default_backend() == "cpu"
 
 
-def single_kernel(loop: Callable[..., Any], *, states: int) -> Callable[..., Any]:
-    """Have XLA compile a loop whole on a CPU, instead of dispatching each operation of each step.
+def single_kernel(loop: Callable[..., Any], start: Array, *arrays: Any, states: int, steps: int) -> Any:
+    """`loop(start, *arrays)`, which XLA compiles whole on a CPU instead of dispatching each operation.
 
     XLA does so itself only for tiny bodies. The loop must hold no large reduction and must not be vmapped.
     """
+    if states > MOST_UNROLLED_STATES or steps < _FEWEST_STEPS or not on_cpu():
+        return loop(start, *arrays)
 
-    @functools.wraps(loop)
-    def run(*arrays: Any) -> Any:
-        if states > MOST_UNROLLED_STATES or not on_cpu():
-            return loop(*arrays)
-        return set_xla_metadata(jax.jit(loop)(*arrays), xla_cpu_small_call="true", inlineable="false")
+    # JAX 0.10 aborts the process if such a kernel has an argument that it does not read. So the start
+    # depends on them all, in a way that never takes effect, and a barrier stops constants being moved inside.
+    def reading_everything(start: Array, *arrays: Any) -> Any:
+        corners = sum(x[(0,) * x.ndim].astype(start.dtype) for x in jax.tree.leaves(arrays))
+        return loop(jnp.where(corners == jnp.finfo(start.dtype).max, jnp.nan, start), *arrays)
 
-    return run
+    result = jax.jit(reading_everything)(*lax.optimization_barrier((start, *arrays)))
+    return set_xla_metadata(result, xla_cpu_small_call="true", inlineable="false")
 
 
 def stored(x: Array) -> Array:

@@ -5,7 +5,8 @@ are then cut into blocks that run side by side, each in its own lane. Multiplyin
 the exact message at its edges.
 """
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
@@ -20,6 +21,9 @@ class Steps(NamedTuple):
     evidence: Float[Array, "L K B"]
     ends: Bool[Array, "L B"]
     picks: Int[Array, " L"] | None = None
+
+    def run(self, loop: Callable[..., Any], *arrays: Any) -> Any:
+        return single_kernel(loop, *arrays, states=self.evidence.shape[1], steps=len(self.evidence))
 
 
 class Sweep(NamedTuple):
@@ -79,26 +83,26 @@ def _backward(
     return later, pairs
 
 
-def _multiply_out(transposed: Float[Array, "K K"], steps: Steps) -> Float[Array, "K K B"]:
+def _multiply_out(
+    identity: Float[Array, "K K B"], transposed: Float[Array, "K K"], steps: Steps
+) -> Float[Array, "K K B"]:
     """Each lane's product of diag(evidence) A over its steps, transposed and up to a factor."""
-    _, states, lanes = steps.evidence.shape
 
     def step(product: Array, row: Steps) -> tuple[Array, None]:
         mass = total(product)
         moved = jnp.where(row.ends[None, None], mass, _move(product, transposed, None))
         return moved * (row.evidence / total(mass[:, 0]))[None], None
 
-    identity = jnp.broadcast_to(jnp.eye(states, dtype=transposed.dtype)[..., None], (states, states, lanes))
     return lax.scan(step, identity, steps, reverse=True)[0]
 
 
 def _sweep_from(first: Array, last: Array, transition: Array, steps: Steps, *, with_pairs: bool) -> Sweep:
-    states, lanes = first.shape
-    beyond, joint = single_kernel(_forward, states=states)(first, transition, steps)
+    lanes = first.shape[1]
+    beyond, joint = steps.run(_forward, first, transition, steps)
     if lanes > 1:  # the edges gave each lane's first prediction only up to a factor
         joint = joint.at[0].multiply(total(jnp.roll(beyond, 1, axis=1)) / total(first))
     pairs = jnp.zeros((*transition.shape, lanes), transition.dtype) if with_pairs else None
-    later, pairs = single_kernel(_backward, states=states)(last, transition.mT, steps, joint, pairs)
+    later, pairs = steps.run(_backward, last, transition.mT, steps, joint, pairs)
     return Sweep(joint, later, None if pairs is None else pairs.sum(axis=-1))
 
 
@@ -108,7 +112,8 @@ def sweep(transition: Float[Array, "*Z K K"], steps: Steps, *, with_pairs: bool)
     flat = jnp.ones((lanes, states, 1), transition.dtype)
     first = last = flat[0]
     if lanes > 1:  # the blocks form a short chain of their own
-        products = single_kernel(_multiply_out, states=states)(transition.T, steps).T
+        identity = jnp.broadcast_to(jnp.eye(states, dtype=flat.dtype)[..., None], (states, states, lanes))
+        products = steps.run(_multiply_out, identity, transition.T, steps).T
         blocks = Steps(flat, jnp.zeros((lanes, 1), bool), jnp.arange(lanes, dtype=jnp.int32))
         edges = _sweep_from(first, last, products, blocks, with_pairs=False)
         first, last = edges.joint[..., 0].T, jnp.roll(edges.later[..., 0].T, -1, axis=1)

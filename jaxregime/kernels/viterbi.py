@@ -17,7 +17,7 @@ def _best_scores(chain: Chain) -> Float[Array, "T K"]:
     """The log probability of the best path into each state at each row, up to a constant per row."""
     states = len(chain.log_initial)
 
-    def loop(log_transition: Array, rows: tuple) -> Array:
+    def loop(start: Array, log_transition: Array, rows: tuple) -> Array:
         def step(arriving: Array, row: tuple) -> tuple[Array, Array]:
             log_evidence, end, choice = row
             score = arriving + log_evidence
@@ -31,12 +31,12 @@ def _best_scores(chain: Chain) -> Float[Array, "T K"]:
             # Unshifted scores would grow until float32 could not tell paths apart.
             return jnp.where(end, 0, leaving - best), arriving
 
-        return lax.scan(step, jnp.zeros(states, log_transition.dtype), rows, unroll=2 if states <= 4 else 1)[
-            1
-        ]
+        return lax.scan(step, start, rows, unroll=2 if states <= 4 else 1)[1]
 
     rows = (chain.log_evidence, chain.ends, chain.picks)
-    return single_kernel(loop, states=states)(chain.log_transition, rows) + chain.log_evidence
+    start = jnp.zeros_like(chain.log_initial)
+    arriving = single_kernel(loop, start, chain.log_transition, rows, states=states, steps=len(chain.first))
+    return arriving + chain.log_evidence
 
 
 def follow(pointers: Int[Array, "T K"], *, reverse: bool) -> Int[Array, " T"]:

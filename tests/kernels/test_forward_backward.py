@@ -158,3 +158,20 @@ def test_gamma_functions_match_scipy(x64):
     x = np.geomspace(1e-6, 1e9, 400)
     np.testing.assert_allclose(log_gamma(x), special.gammaln(x), rtol=1e-13, atol=1e-12)
     np.testing.assert_allclose(digamma(x), special.digamma(x), rtol=1e-13, atol=1e-12)
+
+
+@pytest.mark.parametrize(
+    ("states", "rows", "levels"), [(1, 1, 1), (2, 64, 1), (2, 64, 2), (9, 300, 2), (17, 5, 1)]
+)
+def test_constant_and_degenerate_arguments_compile(states, rows, levels):
+    # XLA simplifies these until a loop no longer reads some of its arguments.
+    even = np.full((levels, states, states), -np.log(states), np.float32)
+    flags = np.arange(rows) == 0, np.ones(rows, bool), np.zeros(rows, np.int32)
+    chain = Chain(even[0, 0], even, np.zeros((rows, states), np.float32), *flags)
+
+    def run(chain):
+        return scaled.run_smoother(chain)[0].smoothed, viterbi(chain)
+
+    for smoothed, path in (jax.jit(run)(chain), jax.jit(lambda: run(chain))()):
+        np.testing.assert_allclose(smoothed, 1 / states, rtol=1e-5)
+        assert not path.any()
