@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from jaxregime.kernels.arithmetic import contract, cross_sum, draw_level, row_sum, safe_divide
+from jaxregime.kernels.arithmetic import contract, cross_sum, row_sum, safe_divide
 from jaxregime.model.regime_model import RegimeModel, matched
 from jaxregime.parts.emissions.base import Weights
 from jaxregime.parts.prior import DEFAULT_PRIOR, Prior
@@ -20,6 +20,7 @@ from jaxregime.parts.series import Series
 _STYLES = ((1, 1.0, 0.0, 6.0), (12, 0.5, 1.0, 0.0), (1, 1.0, 0.3, 6.0), (4, 1.0, 0.0, 0.0),
            (1, 1.0, 0.0, 2.0), (40, 1.0, 1.0, 0.0), (2, 1.0, 0.5, 6.0), (6, 0.0, 1.0, 0.0))  # fmt: skip
 _PROJECTIONS = 6
+_TRIALS = 8
 _CLUSTER_STEPS = 3
 
 
@@ -71,19 +72,25 @@ def _cluster(
 ) -> Array:
     """Weighted k-means++, as a [T, K] array with each row's weight in its cluster's column."""
 
-    def seed(nearest: Float[Array, " T"], uniform: Array) -> tuple[Array, Array]:
-        centre = features[draw_level(uniform, weight * jnp.where(jnp.isinf(nearest), 1, nearest + 1e-9))]
-        return jnp.minimum(nearest, row_sum((features - centre[None]) ** 2)), centre
+    def distances(centres: Float[Array, "J F"]) -> Float[Array, "T J"]:
+        products = contract("tf,jf->tj", features, centres)
+        return jnp.maximum(row_sum(features**2)[:, None] - 2 * products + row_sum(centres**2)[None], 0)
+
+    def seed(nearest: Float[Array, " T"], uniforms: Array) -> tuple[Array, Array]:
+        """Of a few far rows, take the one that brings all rows closest."""
+        mass = jnp.cumsum(weight * jnp.where(jnp.isinf(nearest), 1, nearest + 1e-9))
+        trials = features[jnp.sum(mass[None] <= uniforms[:, None] * mass[-1], axis=1)]
+        closer = jnp.minimum(nearest[:, None], distances(trials))
+        best = contract("t,tj->j", weight, closer).argmin()
+        return closer[:, best], trials[best]
 
     def assign(carry: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], None]:
-        centres = carry[0]
-        closeness = 2 * contract("tf,kf->tk", features, centres) - row_sum(centres**2)[None]
-        nearest = jnp.where(active[None], closeness, -jnp.inf).argmax(axis=1)
+        nearest = jnp.where(active[None], distances(carry[0]), jnp.inf).argmin(axis=1)
         members = weight[:, None] * jax.nn.one_hot(nearest, len(active), dtype=weight.dtype)
         moved = safe_divide(contract("tk,tf->kf", members, features), members.sum(axis=0)[:, None])
         return (moved, members), None
 
-    _, centres = jax.lax.scan(seed, jnp.full_like(weight, jnp.inf), random[: len(active)])
+    _, centres = jax.lax.scan(seed, jnp.full_like(weight, jnp.inf), jnp.resize(random, (len(active), _TRIALS)))
     empty = jnp.zeros((len(weight), len(active)), weight.dtype)
     return jax.lax.scan(assign, (centres, empty), length=_CLUSTER_STEPS)[0][1]
 
