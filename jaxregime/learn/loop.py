@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
+from jaxregime.kernels.execution import in_turn_on_cpu
 from jaxregime.learn.steps import EMStep, GradientStep, Optimiser, choose
 from jaxregime.model.inference import log_likelihood
 from jaxregime.model.regime_model import RegimeModel, matched
@@ -138,5 +139,6 @@ def em(
     The fit has converged when an iteration changes the objective by at most `tol` per row. `tol=0` runs all
     `max_iter` iterations, and `prior=None` is maximum likelihood.
     """
-    end = climb(model, series, prior or NO_PRIOR, max_iter, tol, optimiser=optimiser, capacity=max_iter + 1)
+    run = in_turn_on_cpu(functools.partial(climb, optimiser=optimiser, capacity=max_iter + 1))
+    end = run(model, series, prior or NO_PRIOR, jnp.asarray(max_iter), jnp.asarray(tol))
     return Result(end.model, log_likelihood(end.model, series), *end[1:])
