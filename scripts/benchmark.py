@@ -139,9 +139,9 @@ def inference(task, rows=100_000):
     return {name: 1e9 * seconds / rows for name, seconds in best_times(calls, 30).items()}
 
 
-def random_gbn(rng, cardinalities, edge_share, regimes=4, max_parents=3):
+def random_gbn(rng, cardinalities, levels, edge_share, regimes=4, max_parents=3):
     """Z is column 0."""
-    nodes, levels = len(cardinalities), max(cardinalities)
+    nodes = len(cardinalities)
     graphs, tables = (
         np.zeros((regimes, nodes, nodes), bool),
         np.zeros((regimes, nodes, levels**max_parents, levels)),
@@ -169,10 +169,9 @@ def gbn_iteration(members=32, rows=667):
 
     rng = np.random.default_rng(0)
     with jax.enable_x64(True):
-        models = [random_gbn(rng, (4, *rng.integers(2, 6, 3)), 0.5) for _ in range(members)]
-        samples = [
-            np.array(jxr.simulate(m, jax.random.key(i), rows).series.levels) for i, m in enumerate(models)
-        ]
+        models = [random_gbn(rng, (4, *rng.integers(2, 6, 3)), 5, 0.5) for _ in range(members)]
+        pairs = [(m, jxr.simulate(m, jax.random.key(i), rows).series) for i, m in enumerate(models)]
+    samples = [np.array(series.levels) for _, series in pairs]
     frames = [pd.DataFrame(sample) for sample in samples]
     symbols = [np.unique(sample, axis=0, return_inverse=True)[1].reshape(-1, 1) for sample in samples]
 
@@ -180,8 +179,13 @@ def gbn_iteration(members=32, rows=667):
         for column in symbols:
             CategoricalHMM(4, n_iter=n, tol=-np.inf, implementation="scaling", random_state=0).fit(column)
 
-    spec = jxr.gbn_hmm(4, z=0)
+    @partial(jax.jit, static_argnums=0)
+    def vmapped(n, starts, series):
+        return jax.vmap(partial(jxr.em, max_iter=n, tol=0))(starts, series)
+
+    spec, batch = jxr.gbn_hmm(4, z=0), in_float64(jax.tree.map)(lambda *x: jnp.stack(x), *pairs)
     fits = {
+        "array": in_float64(lambda n: vmapped(n, *batch)),
         "labelled": lambda n: jxr.fit_many(frames, spec, restarts=1, max_iter=n, tol=0, progress=False),
         "hmmlearn": hmmlearn,
     }
@@ -190,7 +194,7 @@ def gbn_iteration(members=32, rows=667):
 
 def structure_sample(rows=50_000):
     with jax.enable_x64(True):
-        model = random_gbn(np.random.default_rng(0), (3,) * 30, 0.1)
+        model = random_gbn(np.random.default_rng(0), (3,) * 30, 3, 0.1)
         regimes, series = jxr.simulate(model, jax.random.key(0), rows)
     return model, series, np.asarray(regimes)
 

@@ -90,7 +90,9 @@ def _cluster(
         moved = safe_divide(contract("tk,tf->kf", members, features), members.sum(axis=0)[:, None])
         return (moved, members), None
 
-    _, centres = jax.lax.scan(seed, jnp.full_like(weight, jnp.inf), jnp.resize(random, (len(active), _TRIALS)))
+    _, centres = jax.lax.scan(
+        seed, jnp.full_like(weight, jnp.inf), jnp.resize(random, (len(active), _TRIALS))
+    )
     empty = jnp.zeros((len(weight), len(active)), weight.dtype)
     return jax.lax.scan(assign, (centres, empty), length=_CLUSTER_STEPS)[0][1]
 

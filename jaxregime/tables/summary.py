@@ -22,6 +22,18 @@ def _family(column: Column) -> str:
     return f"categorical, {len(column.levels)} levels{cut}"
 
 
+def _by_regime(fit: "Fit") -> str:
+    marginals, continuous = fit.marginals, [column.name for column in fit.schema.continuous]
+    labels, lines = (
+        [("share of rows", "")],
+        [[f"{share:.3f}" for share in fit.occupancy / fit.occupancy.sum()]],
+    )
+    for (name, item), values in zip(marginals.columns, marginals.to_numpy().T, strict=True):
+        labels.append((str(name), str(item)))
+        lines.append([f"{x:.5g}" if name in continuous else f"{x:.3f}" for x in values])
+    return pd.DataFrame(lines, pd.MultiIndex.from_tuples(labels), marginals.index).to_string(max_rows=200)
+
+
 def _edges(fit: "Fit") -> str:
     listed = (", ".join(f"{parent} -> {child}" for parent, child in graph.edges) for graph in fit.graphs)
     return "\n".join(f"regime {regime}: {edges or 'no edges'}" for regime, edges in enumerate(listed))
@@ -51,19 +63,10 @@ def summarise(fit: "Fit") -> str:
         f"Log likelihood {fit.log_likelihood:.3f}; {fit.message}; "
         f"{agreeing} of {len(objectives)} starts reached this fit"
     )
-    marginals = fit.marginals
-    labels = pd.MultiIndex.from_tuples(
-        [("share of rows", ""), *((str(a), str(b)) for a, b in marginals.columns)]
-    )
-    by_regime = pd.DataFrame(
-        np.vstack([fit.occupancy / fit.occupancy.sum(), marginals.T]), labels, marginals.index
-    )
     driven = "" if fit.spec.z is None else f", by the level of {fit.spec.z} in the row before"
     sections = {
         "Columns": "\n".join(f"{column.name}: {_family(column)}" for column in fit.schema.columns),
-        "Regimes": by_regime.to_string(
-            float_format=lambda x: f"{x:.3f}" if abs(x) >= 0.01 else f"{x:.2g}", max_rows=200
-        ),
+        "Regimes": _by_regime(fit),
         "Networks": _edges(fit) if fit.spec.networks else None,
         f"Transitions{driven}": fit.transitions.to_string(float_format="{:.3f}".format),
         "Number of regimes": None

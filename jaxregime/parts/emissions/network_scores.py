@@ -1,6 +1,5 @@
 """How well a graph explains weighted rows of levels, and the search for a better one."""
 
-import functools
 import math
 from typing import Literal, NamedTuple
 
@@ -15,7 +14,7 @@ from jaxregime.graphs.dag import EdgeRules
 from jaxregime.graphs.exact import exact_search, members
 from jaxregime.graphs.families import family_cells, joint_index
 from jaxregime.graphs.greedy import greedy_search
-from jaxregime.kernels.arithmetic import contract
+from jaxregime.kernels.arithmetic import row_sum
 from jaxregime.kernels.execution import stored
 from jaxregime.kernels.special import log_gamma
 
@@ -53,32 +52,34 @@ class Scorer(NamedTuple):
         return jnp.finfo(self.rows.dtype).eps * self.rows * jnp.log(self.rows + 2) + 1e-7
 
 
-def _along_each_axis(matrix: np.ndarray, tensor: Float[Array, "B cells"], axes: int) -> Float[Array, "B _"]:
-    """Multiply each axis of flattened tensors by `matrix`, two axes at a time where they are short."""
-    step = 2 if matrix.shape[1] <= 8 else 1
-    for done in range(0, axes, step):
-        factor = functools.reduce(np.kron, [matrix] * min(step, axes - done)).astype(tensor.dtype)
-        grouped = tensor.reshape(len(tensor), factor.shape[1], -1)
-        tensor = contract("bir,ji->brj", grouped, factor).reshape(len(tensor), -1)
-    return tensor
+def _with_margins(joint: Float[Array, "J K"], nodes: int, levels: int) -> Float[Array, " cells"]:
+    """An extra level on each axis holds the sum over it, which puts every marginal table in one array."""
+    for node in range(nodes):
+        along = joint.reshape(levels ** (nodes - 1 - node), levels, -1)
+        joint = stored(jnp.concatenate([along, row_sum(along, axis=1)[:, None]], axis=1))
+    return joint.ravel()
 
 
-def _all_scores(scorer: Scorer, joint: Float[Array, "K J"]) -> Float[Array, "K N S"]:
+def _sum_by_table(terms: Float[Array, " cells"], nodes: int, levels: int) -> Float[Array, "S rest"]:
+    """Add up the cells of each marginal table, that is, for each set of nodes."""
+    for done in range(nodes):
+        along = stored(terms).reshape(2**done, levels + 1, -1)
+        terms = jnp.stack([along[:, -1], row_sum(along[:, :-1], axis=1)], axis=1)
+    return stored(terms).reshape(2**nodes, -1)
+
+
+def _all_scores(scorer: Scorer, joint: Float[Array, "J K"]) -> Float[Array, "K N S"]:
     """Every child's score with every set of parents, from the joint counts."""
-    nodes, levels, regimes = len(scorer.cardinalities), scorer.levels, len(joint)
-    # An extra level on each axis holds the sum over it, which puts every marginal table in one array.
-    margins = _along_each_axis(np.vstack([np.eye(levels), np.ones(levels)]), joint, nodes)
-    absent_or_present = np.array([[0] * levels + [1], [1] * levels + [0]])
-    by_family = _along_each_axis(absent_or_present, stored(scorer.term(margins)), nodes)
+    nodes, levels, regimes = len(scorer.cardinalities), scorer.levels, joint.shape[1]
+    margins = _with_margins(joint, nodes, levels)
+    by_family = _sum_by_table(scorer.term(margins), nodes, levels).T
 
     summed = [
-        margins.reshape(regimes, -1, levels + 1, (levels + 1) ** child)[:, :, -1] for child in range(nodes)
+        margins.reshape((levels + 1) ** (nodes - 1 - child), levels + 1, -1)[:, -1] for child in range(nodes)
     ]
-    row_counts = stored(jnp.stack([x.reshape(regimes, -1) for x in summed], axis=1))
-    row_terms = stored(scorer.term(row_counts, scorer.cardinalities[None, :, None])).reshape(
-        regimes * nodes, -1
-    )
-    by_parents = _along_each_axis(absent_or_present, row_terms, nodes - 1).reshape(regimes, nodes, -1)
+    row_counts = stored(jnp.stack([x.ravel() for x in summed]))
+    row_terms = stored(scorer.term(row_counts, scorer.cardinalities[:, None])).reshape(nodes, -1, regimes)
+    by_parents = _sum_by_table(row_terms.swapaxes(0, 1), nodes - 1, levels).reshape(-1, nodes, regimes).T
 
     sets, children = np.arange(2**nodes)[None], np.arange(nodes)[:, None]
     child_dropped = sets & ((1 << children) - 1) | sets >> (children + 1) << children
@@ -103,7 +104,7 @@ def search_exactly(
     max_parents: int,
 ) -> Bool[Array, "K N N"]:
     nodes = len(columns)
-    joint = jax.ops.segment_sum(weights.T, joint_index(columns, scorer.levels), scorer.levels**nodes).T
+    joint = jax.ops.segment_sum(weights.T, joint_index(columns, scorer.levels), scorer.levels**nodes)
 
     def in_regime(scores: Float[Array, "N S"], current: Bool[Array, "N N"]) -> Bool[Array, "N N"]:
         # Rounding breaks ties between equivalent graphs, and it differs between batch layouts.
