@@ -1,7 +1,5 @@
 """Forward-backward in log space: exact for any input and differentiable to any order, but slow."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -22,7 +20,7 @@ def _finite(x: Array) -> Array:
 def _forward(chain: Chain) -> tuple[Float[Array, " T"], Float[Array, "T K"]]:
     log_transition = _finite(chain.log_transition)
 
-    def step(log_predicted: Any, row: tuple) -> tuple[Array, tuple[Array, Array]]:
+    def step(log_predicted: Array, row: tuple) -> tuple[Array, tuple]:
         log_evidence, restart, choice = row
         log_joint = jnp.where(restart, 0, log_predicted) + log_evidence
         log_filtered = _finite(jax.nn.log_softmax(log_joint))
