@@ -230,7 +230,7 @@ def structure_step():
 
 
 ROWS = [
-    ("EM iteration, K=2, T=2,500, 1 column", "ns/step", 4, partial(gaussian_em, 2, 2500, 1, 300)),
+    ("EM iteration, K=2, T=2,500, 1 column", "ns/step", 4, partial(gaussian_em, 2, 2500, 1, 900)),
     ("EM iteration, K=4, T=100,000, 3 columns", "ns/step", 4, partial(gaussian_em, 4, 100_000, 3, 30)),
     ("EM iteration, K=16, T=20,000, 3 columns", "ns/step", 4, partial(gaussian_em, 16, 20_000, 3, 20)),
     ("EM iteration, K=64, T=5,000, 3 columns", "ns/step", 2.5, partial(gaussian_em, 64, 5000, 3, 15)),

@@ -17,8 +17,8 @@ _SHORT_LENGTHS = (64, 384, 768, 1024, 1536, 2048, 2560, 3584, 5120)
 
 
 def padded_length(rows: int) -> int:
-    """One of few lengths, so that new data rarely compile. Long series grow by an eighth at most."""
-    step = 1 << max(rows.bit_length() - 4, 0)
+    """One of few lengths, so that new data rarely compile. Long series grow by a sixteenth at most."""
+    step = 1 << max(rows.bit_length() - 5, 0)
     return next((length for length in _SHORT_LENGTHS if length >= rows), -(-rows // step) * step)
 
 
