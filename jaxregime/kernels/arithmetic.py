@@ -17,11 +17,9 @@ Term = TypeVar("Term")
 
 def contract(subscripts: str, *operands: ArrayLike) -> Array:
     """`einsum` at full precision. GPUs otherwise round float32 products to ten bits."""
-    product = functools.partial(jnp.einsum, subscripts)
-    # A CPU is precise anyway, and slower when asked to be.
-    return jax.lax.platform_dependent(
-        *operands, cpu=product, default=functools.partial(product, precision="highest")
-    )
+    plain, highest = (functools.partial(jnp.einsum, subscripts, precision=p) for p in ("default", "highest"))
+    # A CPU is precise anyway, and slower when asked to be, as it is once dynamax has been imported.
+    return jax.lax.platform_dependent(*operands, cpu=plain, default=highest)
 
 
 def safe_log(x: ArrayLike) -> Array:
