@@ -1,6 +1,7 @@
 """From a user's data and a spec to a `Fit`."""
 
-from collections.abc import Hashable, Iterable, Mapping
+import contextlib
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -11,6 +12,7 @@ from jaxregime.learn.batches import run_all
 from jaxregime.learn.loop import MAX_ITER, TOLERANCE, Status
 from jaxregime.learn.ordering import regime_order
 from jaxregime.learn.restarts import Problem, Settings, best_start
+from jaxregime.learn.selection import FOLDS
 from jaxregime.learn.steps import Optimiser
 from jaxregime.model.inference import smooth_regimes
 from jaxregime.model.regime_model import RegimeModel
@@ -24,6 +26,7 @@ from jaxregime.tables.specs import Spec, check_count
 from jaxregime.tables.templates import blank_model
 
 RESTARTS = 8
+_MOST_STARTS_HELD = 8192  # each keeps a model and a trace until its data set is done
 
 
 class _Prepared(NamedTuple):
@@ -129,27 +132,30 @@ def fit_many(
         seed=check_count("seed", seed, least=0, most=2**63 - 1),
         progress=progress,
     )
-    datasets = list(datasets)
+    datasets, prepared, fits = list(datasets), [], []
+    starts_each = restarts * (len(spec.regimes) * FOLDS if len(spec.regimes) > 1 else 1)
+    block = max(_MOST_STARTS_HELD // starts_each, 1)
     with jax.enable_x64(True):
-        prepared = _each(lambda data: _prepare(data, spec, sequence), datasets)
-        choices = choose_and_fit([each.candidates for each in prepared], settings, criterion)
-        return _each(
-            lambda pair: _finish(spec, pair[0].schema, prior, pair[1]),
-            list(zip(prepared, choices, strict=True)),
-        )
+        for number, data in enumerate(datasets):
+            with _naming(number, len(datasets)):
+                prepared.append(_prepare(data, spec, sequence))
+        for first in range(0, len(prepared), block):
+            candidates = [each.candidates for each in prepared[first : first + block]]
+            for number, choice in enumerate(choose_and_fit(candidates, settings, criterion), first):
+                with _naming(number, len(datasets)):
+                    fits.append(_finish(spec, prepared[number].schema, prior, choice))
+    return fits
 
 
-def _each(function: Any, items: list) -> list:
-    """`map`, with errors that say which of several data sets they are about."""
-    results = []
-    for number, item in enumerate(items):
-        try:
-            results.append(function(item))
-        except ValueError as error:
-            if len(items) == 1:
-                raise
-            raise ValueError(f"Data set {number}: {error}") from error
-    return results
+@contextlib.contextmanager
+def _naming(number: int, count: int) -> Iterator[None]:
+    """Make an error say which of several data sets it is about."""
+    try:
+        yield
+    except ValueError as error:
+        if count == 1:
+            raise
+        raise ValueError(f"Data set {number}: {error}") from error
 
 
 def fit(

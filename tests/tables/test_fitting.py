@@ -9,6 +9,7 @@ import pytest
 import jaxregime as jxr
 from jaxregime.learn import batches
 from jaxregime.learn.selection import expanding_folds, simplest_near_best
+from jaxregime.tables import fitting
 from tests.examples import dated, sticky_path, two_means, two_networks
 
 
@@ -212,6 +213,7 @@ def test_fit_many_gives_the_separate_fits(monkeypatch, on_cpu):
     frames = [two_means(seed, rows) for seed, rows in enumerate([100, 300, 40])]
     alone = [jxr.fit(frame, jxr.hmm(2), restarts=3) for frame in frames]
     monkeypatch.setattr(batches, "on_cpu", lambda: on_cpu)
+    monkeypatch.setattr(fitting, "_MOST_STARTS_HELD", 6)
     for fit, expected in zip(jxr.fit_many(frames, jxr.hmm(2), restarts=3), alone, strict=True):
         np.testing.assert_allclose(fit.marginals, expected.marginals, rtol=1e-6)
     with pytest.raises(ValueError, match="Data set 1: The data have no rows"):
