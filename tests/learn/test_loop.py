@@ -67,6 +67,7 @@ def test_the_objective_never_falls(name, gaps):
     ],
     ids=["sdo", "gbn", "full, stationary", "diagonal"],
 )
+@pytest.mark.slow
 def test_em_with_gaps_ends_where_the_gradient_vanishes(build):
     rng = np.random.default_rng(1)
     model = build(rng)
@@ -133,6 +134,7 @@ def test_with_one_regime_the_objective_is_the_graphs_score(score, search):
     assert not (np.array(found) & ~np.array(truth)).any()
 
 
+@pytest.mark.slow
 def test_fifty_samples_in_one_batch_compile_once_and_match_separate_fits(compilations):
     def member(seed):
         rng = np.random.default_rng(seed)
@@ -177,6 +179,7 @@ def test_gradient_steps_reach_the_maximum_of_em(optimiser):
     np.testing.assert_allclose(result.objective, jxr.em(model, series).objective, atol=2e-3)
 
 
+@pytest.mark.slow
 def test_gradient_steps_learn_the_networks_of_em():
     blank = random_model(np.random.default_rng(0), "multi", cardinalities=(2, 2, 2))
     series = jxr.make_series(blank, levels=two_networks().to_numpy())

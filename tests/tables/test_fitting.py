@@ -8,6 +8,8 @@ import pytest
 
 import jaxregime as jxr
 from jaxregime.learn import batches
+from jaxregime.learn.loop import Climb
+from jaxregime.learn.restarts import best_start
 from jaxregime.learn.selection import expanding_folds, simplest_near_best
 from jaxregime.tables import fitting
 from tests.examples import dated, sticky_path, two_means, two_networks
@@ -65,13 +67,14 @@ def test_no_variance_collapses_at_any_scale():
     np.testing.assert_allclose(sds[1:], [sds[0]] * 2, rtol=1e-6)
 
 
-def test_without_a_prior_a_collapsed_start_fails_instead_of_winning():
-    y = np.append(np.zeros(30), np.random.default_rng(0).normal(size=30))
-    fit = jxr.fit(y, jxr.hmm(2), prior=None)
-    assert "failed" in fit.starts["status"].tolist()
-    assert fit.marginals[0, "sd"].min() > 0.01
+def test_without_a_prior_a_collapsed_variance_is_an_error():
     with pytest.raises(ValueError, match="variance collapsed"):
         jxr.fit(np.repeat([0.5, 9.5], 30), jxr.hmm(2), prior=None)
+
+
+def test_a_failed_start_cannot_win():
+    ends = [(500.0, jxr.Status.FAILED), (-9.0, jxr.Status.CONVERGED), (-7.0, jxr.Status.MAX_ITER)]
+    assert best_start([Climb(None, objective, None, 1, status) for objective, status in ends]) == 2
 
 
 def test_distant_regimes_keep_their_own_noise():
@@ -177,6 +180,7 @@ def test_edge_rules_are_kept(search):
         assert max(degree for _, degree in graph.in_degree) == 1
 
 
+@pytest.mark.slow
 def test_thirty_columns_with_gaps():
     rng = np.random.default_rng(0)
     path, cells = sticky_path(rng, 2000), rng.integers(0, 3, (2000, 30)).astype(float)
