@@ -1,13 +1,25 @@
 """Find regimes in time series."""
 
 from jaxregime.kernels.forward_backward import forward_backward
+from jaxregime.kernels.particles.bootstrap import BootstrapFilter
+from jaxregime.kernels.particles.discrete import DiscreteFilter
 from jaxregime.learn.loop import Status, em
 from jaxregime.learn.starts import draw_start
 from jaxregime.model.forecasting import forecast
-from jaxregime.model.inference import filter_regimes, log_likelihood, sample_path, smooth_regimes, viterbi
+from jaxregime.model.inference import (
+    ages_bind,
+    filter_regimes,
+    log_likelihood,
+    particle_filter,
+    remaining_duration,
+    sample_path,
+    smooth_regimes,
+    viterbi,
+)
 from jaxregime.model.observations import make_series
 from jaxregime.model.regime_model import RegimeModel
 from jaxregime.model.simulation import simulate
+from jaxregime.parts.durations import DurationTable, Geometric, NegativeBinomial, Poisson
 from jaxregime.parts.emissions.categorical import Categorical
 from jaxregime.parts.emissions.diagonal_gaussian import DiagonalGaussian
 from jaxregime.parts.emissions.gaussian import Gaussian
@@ -19,24 +31,31 @@ from jaxregime.parts.transitions import ConstantTransition, DrivenTransition
 from jaxregime.studies.indicators import INDICATOR_CUTS, indicators, macd, rsi
 from jaxregime.tables.fitting import fit, fit_many
 from jaxregime.tables.result import Fit, load
-from jaxregime.tables.specs import gbn_hmm, hmm, multi_hmm, sdo_hmm
+from jaxregime.tables.specs import gbn_hmm, hmm, hsmm, multi_hmm, sdo_hmm
 
 __all__ = [
     "INDICATOR_CUTS",
+    "BootstrapFilter",
     "Categorical",
     "ConstantTransition",
     "DiagonalGaussian",
+    "DiscreteFilter",
     "DrivenTransition",
+    "DurationTable",
     "Fit",
     "FixedStart",
     "FreeStart",
     "Gaussian",
+    "Geometric",
+    "NegativeBinomial",
     "Network",
+    "Poisson",
     "Prior",
     "Product",
     "RegimeModel",
     "StationaryStart",
     "Status",
+    "ages_bind",
     "draw_start",
     "em",
     "filter_regimes",
@@ -46,12 +65,15 @@ __all__ = [
     "forward_backward",
     "gbn_hmm",
     "hmm",
+    "hsmm",
     "indicators",
     "load",
     "log_likelihood",
     "macd",
     "make_series",
     "multi_hmm",
+    "particle_filter",
+    "remaining_duration",
     "rsi",
     "sample_path",
     "sdo_hmm",

@@ -2,6 +2,7 @@
 
 import itertools
 
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 
@@ -98,3 +99,40 @@ def equivalence_class(adjacency):
         if not linked[a, b]
     }
     return linked.tolist(), colliders
+
+
+LAWS = ("poisson", "negative_binomial", "geometric", "table")
+
+
+def with_durations(rng, model, law, stationary=False, **options):
+    """The same model with short random durations, and with shifts if it has a Z."""
+    regimes, probs = model.regimes, np.array(model.transition.probs)
+    jumps = probs * (1 - np.eye(regimes))
+    if model.transition.driver is not None:
+        options["shifts"] = rng.normal(size=(regimes, len(probs)))
+    rates = rng.uniform(0.5, 4, regimes)
+    duration = {
+        "poisson": lambda: jxr.Poisson(rates, **options),
+        "negative_binomial": lambda: jxr.NegativeBinomial(rates, rng.uniform(0.5, 4, regimes), **options),
+        "geometric": lambda: jxr.Geometric(rates, **options),
+        "table": lambda: jxr.DurationTable(rng.uniform(0.1, 0.8, (regimes, 3)), **options),
+    }[law]()
+    transition = model.transition.replace(probs=jnp.asarray(jumps / jumps.sum(-1, keepdims=True)))
+    return jxr.RegimeModel(
+        jxr.StationaryStart() if stationary else model.initial, transition, model.emission, duration
+    )
+
+
+def two_normals(duration, means=(-1.0, 1.0), sds=(2.0, 1.0)):
+    emission = jxr.DiagonalGaussian(jnp.asarray(means)[:, None], jnp.asarray(sds)[:, None] ** 2)
+    return jxr.RegimeModel(
+        jxr.StationaryStart(), jxr.ConstantTransition([[0, 1], [1, 0]]), emission, duration
+    )
+
+
+def poster_frame(seed=0, rows=400, rates=(10, 30), means=(-1, 1), sds=(2, 1)):
+    """Two normal regimes with Poisson durations, drawn without the package, and the true path."""
+    rng = np.random.default_rng(seed)
+    regimes = np.arange(rows) % 2
+    path = np.repeat(regimes, 1 + rng.poisson(np.take(rates, regimes)))[:rows]
+    return dated({"y": rng.normal(np.take(means, path), np.take(sds, path))}), path

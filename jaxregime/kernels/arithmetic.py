@@ -11,6 +11,7 @@ from jaxtyping import Array, Float
 
 # Up to this length, arithmetic written out term by term beats XLA's reductions and products.
 SHORT_AXIS = 8
+_LONGEST_PLAIN_SUM = 32  # XLA rewrites longer ones
 
 Term = TypeVar("Term")
 
@@ -26,6 +27,19 @@ def safe_log(x: ArrayLike) -> Array:
     """`log`, with a derivative of zero at zero."""
     zero = jnp.asarray(x) == 0
     return jnp.where(zero, -jnp.inf, jnp.log(jnp.where(zero, 1, x)))
+
+
+def _log_zero(like: Array) -> float:
+    return float(jnp.finfo(like.dtype).min) / 16
+
+
+def finite_log(x: Array) -> Array:
+    """A log with a finite stand-in for minus infinity, whose derivatives are not NaN."""
+    return jnp.maximum(x, _log_zero(x))
+
+
+def is_log_zero(x: Array) -> Array:
+    return x < _log_zero(x) / 2
 
 
 def safe_divide(x: ArrayLike, y: ArrayLike) -> Array:
@@ -65,6 +79,36 @@ def row_max(x: Array, axis: int = -1) -> Array:
     return _reduce(jnp.maximum, jnp.max, x, axis)
 
 
+def larger(a: Array, b: Array) -> Array:
+    return jnp.where(a > b, a, b)  # one instruction, where `maximum` takes several to pass NaN on
+
+
+def smaller(a: Array, b: Array) -> Array:
+    return jnp.where(a < b, a, b)
+
+
+def fold(combine: Callable[[Array, Array], Array], x: Array) -> Array:
+    """Reduce the last axis by combining slices, which is the only way that a `single_kernel` loop can."""
+    length = x.shape[-1] // SHORT_AXIS
+    if length <= 1:
+        return combine_all(combine, [x[..., i] for i in range(x.shape[-1])])
+    folded = fold(
+        combine, combine_all(combine, [x[..., i * length : (i + 1) * length] for i in range(SHORT_AXIS)])
+    )
+    return (
+        combine(folded, fold(combine, x[..., SHORT_AXIS * length :])) if x.shape[-1] % SHORT_AXIS else folded
+    )
+
+
+def fold_sum(x: Array) -> Array:
+    """A sum over the last axis for a `single_kernel` loop, whose reductions must be short."""
+    length = x.shape[-1] // SHORT_AXIS
+    if x.shape[-1] <= _LONGEST_PLAIN_SUM:
+        return row_sum(x)
+    folded = fold_sum(add_all([x[..., i * length : (i + 1) * length] for i in range(SHORT_AXIS)]))
+    return folded + row_sum(x[..., SHORT_AXIS * length :]) if x.shape[-1] % SHORT_AXIS else folded
+
+
 def long_sum(x: Float[Array, "*rest T"]) -> Float[Array, "*rest"]:
     """The sum over a long last axis. Adding slices first lets XLA fuse the terms instead of storing them."""
     length = x.shape[-1] // SHORT_AXIS
@@ -84,6 +128,15 @@ def cross_sum(left: Float[Array, "T I"], right: Float[Array, "T J"]) -> Float[Ar
 def take_rows(table: Array, index: Array) -> Array:
     """`table[index]` for an index that is known to be in range."""
     return table.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def add_at(table: Array, choice: Array | None, term: Array) -> Array:
+    """Add to the table or, given a choice, to that entry of its first axis."""
+    if choice is None:
+        return table + term
+    entry = jax.lax.dynamic_index_in_dim(table, choice, allow_negative_indices=False)
+    updated = entry + term.reshape(entry.shape)
+    return jax.lax.dynamic_update_index_in_dim(table, updated, choice, 0, allow_negative_indices=False)
 
 
 def normalise(weights: Array) -> Array:
@@ -111,3 +164,9 @@ def draw_level(uniform: Float[Array, "*rest"], probs: Float[Array, "*rest L"]) -
     """The level at which the distribution function passes a uniform draw."""
     cumulative = jnp.cumsum(probs, axis=-1)
     return jnp.sum(cumulative <= uniform[..., None] * cumulative[..., -1:], axis=-1, dtype=jnp.int32)
+
+
+def invert_cumulative(cumulative: Float[Array, " L"], uniforms: Float[Array, " N"]) -> Array:
+    """`draw_level` for many draws from one long distribution function."""
+    found = jnp.searchsorted(cumulative, uniforms * cumulative[-1], side="right")
+    return jnp.minimum(found, len(cumulative) - 1).astype(jnp.int32)

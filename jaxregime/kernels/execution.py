@@ -69,6 +69,17 @@ def in_turn_on_cpu(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *arrays: sequential(*arrays) if on_cpu() else function(*arrays)
 
 
+@custom_vmap
+def any_in_batch(flag: Array) -> Array:
+    """The flag or, under `vmap`, whether any member's is set. A `cond` on that runs one branch only."""
+    return flag
+
+
+@any_in_batch.def_vmap
+def _any_member(size: int, batched: list, flags: Array) -> tuple[Array, bool]:
+    return any_in_batch(flags.any()), False
+
+
 def with_fallback(fast: Callable[..., tuple[Any, Array]], exact: Callable[..., Any]) -> Callable[..., Any]:
     """Return what `fast` gives if it vouches for it, and otherwise what `exact` gives.
 

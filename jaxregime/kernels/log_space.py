@@ -5,31 +5,23 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from jaxregime.kernels.arithmetic import finite_log, is_log_zero
 from jaxregime.kernels.chain import Chain, Filtered, Smoothed, pick
 
 
-def _log_zero(like: Array) -> float:
-    """A finite stand-in for minus infinity, whose derivatives are not NaN."""
-    return float(jnp.finfo(like.dtype).min) / 16
-
-
-def _finite(x: Array) -> Array:
-    return jnp.maximum(x, _log_zero(x))
-
-
 def _forward(chain: Chain) -> tuple[Float[Array, " T"], Float[Array, "T K"]]:
-    log_transition = _finite(chain.log_transition)
+    log_transition = finite_log(chain.log_transition)
 
     def step(log_predicted: Array, row: tuple) -> tuple[Array, tuple]:
         log_evidence, restart, choice = row
         log_joint = jnp.where(restart, 0, log_predicted) + log_evidence
-        log_filtered = _finite(jax.nn.log_softmax(log_joint))
+        log_filtered = finite_log(jax.nn.log_softmax(log_joint))
         log_next = jax.nn.logsumexp(log_filtered[:, None] + pick(log_transition, choice), axis=0)
         return log_next, (jax.nn.logsumexp(log_joint), log_filtered)
 
-    rows = (_finite(chain.log_evidence), chain.restarts, chain.picks)
+    rows = (finite_log(chain.log_evidence), chain.restarts, chain.picks)
     _, (log_predictive, log_filtered) = lax.scan(step, jnp.zeros_like(chain.log_initial), rows)
-    log_predictive = jnp.where(log_predictive < _log_zero(log_predictive) / 2, -jnp.inf, log_predictive)
+    log_predictive = jnp.where(is_log_zero(log_predictive), -jnp.inf, log_predictive)
     return jnp.where(chain.valid, log_predictive, 0), log_filtered
 
 
@@ -40,7 +32,7 @@ def run_filter(chain: Chain) -> Filtered:
 
 def run_smoother(chain: Chain) -> Smoothed:
     log_predictive, log_filtered = _forward(chain)
-    log_transition = _finite(chain.log_transition)
+    log_transition = finite_log(chain.log_transition)
 
     def step(carry: tuple[Array, Array], row: tuple) -> tuple[tuple[Array, Array], Array]:
         (smoothed_next, sums), (log_now, end, choice) = carry, row

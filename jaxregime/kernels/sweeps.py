@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxregime.kernels.arithmetic import SHORT_AXIS, add_all, contract
+from jaxregime.kernels.arithmetic import SHORT_AXIS, add_all, add_at, contract
 from jaxregime.kernels.chain import pick, pick_rows
 from jaxregime.kernels.execution import MOST_UNROLLED_STATES, single_kernel
 
@@ -59,13 +59,6 @@ def _forward(predicted: Float[Array, "K B"], transition: Array, steps: Steps) ->
     return lax.scan(step, predicted, steps)
 
 
-def _add_at(table: Array, choice: Array | None, term: Array) -> Array:
-    if choice is None:
-        return table + term
-    entry = lax.dynamic_index_in_dim(table, choice, allow_negative_indices=False)
-    return lax.dynamic_update_index_in_dim(table, entry + term[None], choice, 0, allow_negative_indices=False)
-
-
 def _backward(
     ahead: Float[Array, "K B"], transposed: Array, steps: Steps, joint: Array, pairs: Array | None
 ) -> tuple[Array, Array | None]:
@@ -74,7 +67,7 @@ def _backward(
         later = jnp.where(row.ends[None], 1, _move(ahead, transposed, row.picks))
         scale = 1 / total(joint * later)
         if pairs is not None:
-            pairs = _add_at(
+            pairs = add_at(
                 pairs, row.picks, joint[:, None] * jnp.where(row.ends[None], 0, ahead * scale)[None]
             )
         return (row.evidence * (later * scale), pairs), later * scale

@@ -10,7 +10,8 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from jaxregime.kernels.execution import in_turn_on_cpu
 from jaxregime.learn.steps import EMStep, GradientStep, Optimiser, choose
-from jaxregime.model.inference import log_likelihood
+from jaxregime.model import markov, semi_markov
+from jaxregime.model.ages import binds, first_ages, fixed_ages, is_traced, more_ages
 from jaxregime.model.regime_model import RegimeModel, matched
 from jaxregime.parts.prior import DEFAULT_PRIOR, NO_PRIOR, Prior
 from jaxregime.parts.series import Series
@@ -25,6 +26,7 @@ class Status(enum.IntEnum):
     CONVERGED = 0
     MAX_ITER = 1  # the objective was still changing
     FAILED = 2  # the objective stopped being finite; the model is the last for which it was
+    AGES_BIND = 3  # more ages would change the likelihood
 
 
 _RUNNING = -1
@@ -57,7 +59,7 @@ def _search_period(model: RegimeModel, by_gradient: bool) -> int | None:
     return 1 if cheap and not by_gradient else _SEARCH_PERIOD
 
 
-@functools.partial(jax.jit, static_argnames=("optimiser", "capacity"))
+@functools.partial(jax.jit, static_argnames=("optimiser", "capacity", "ages"))
 def climb(
     model: RegimeModel,
     series: Series,
@@ -67,11 +69,12 @@ def climb(
     *,
     optimiser: Optimiser | None,
     capacity: int,
+    ages: int,
 ) -> Climb:
     """Raise the objective, recording up to `capacity` values of it."""
     model, series = matched(model, series)
     prior, dtype = prior.scaled_to(series), series.values.dtype
-    step = EMStep(series, prior) if optimiser is None else GradientStep(series, prior, optimiser)
+    step = EMStep(series, prior, ages) if optimiser is None else GradientStep(series, prior, ages, optimiser)
     period = _search_period(model, optimiser is not None)
     log_jacobian, rows = series.row_log_jacobian.sum(), series.valid.sum(dtype=dtype)
 
@@ -86,6 +89,8 @@ def climb(
         status = jnp.select(
             reasons, [Status.FAILED.value, Status.CONVERGED.value, Status.MAX_ITER.value], _RUNNING
         )
+        bound = binds(model, len(series.valid), ages, now.doubt) & finite & (status != _RUNNING)
+        status = jnp.where(bound, Status.AGES_BIND.value, status)
 
         # EM cannot go down, so a fall must show in its record. An optimiser can, and its best is kept.
         objective = now.objective + log_jacobian
@@ -124,7 +129,23 @@ class Result(NamedTuple):
         return self.status == Status.CONVERGED
 
 
-@functools.partial(jax.jit, static_argnames=("max_iter", "optimiser"))
+@functools.partial(jax.jit, static_argnames=("max_iter", "optimiser", "ages"))
+def _em(
+    model: RegimeModel,
+    series: Series,
+    prior: Prior,
+    tol: float,
+    max_iter: int,
+    optimiser: Optimiser | None,
+    ages: int,
+) -> Result:
+    run = in_turn_on_cpu(functools.partial(climb, optimiser=optimiser, capacity=max_iter + 1, ages=ages))
+    end = run(model, series, prior, jnp.asarray(max_iter), jnp.asarray(tol))
+    if model.duration is None:
+        return Result(end.model, markov.log_likelihood(end.model, series), *end[1:])
+    return Result(end.model, semi_markov.log_likelihood(end.model, series, ages)[0], *end[1:])
+
+
 def em(
     model: RegimeModel,
     series: Series,
@@ -137,8 +158,12 @@ def em(
     """Fit from `model` by structural EM or, given an optax `optimiser`, by gradient steps.
 
     The fit has converged when an iteration changes the objective by at most `tol` per row. `tol=0` runs all
-    `max_iter` iterations, and `prior=None` is maximum likelihood.
+    `max_iter` iterations, and `prior=None` is maximum likelihood. Where a range of ages binds, the fit goes
+    on with more of them or, inside `jit`, ends with that status.
     """
-    run = in_turn_on_cpu(functools.partial(climb, optimiser=optimiser, capacity=max_iter + 1))
-    end = run(model, series, prior or NO_PRIOR, jnp.asarray(max_iter), jnp.asarray(tol))
-    return Result(end.model, log_likelihood(end.model, series), *end[1:])
+    ages = first_ages(model, len(series.valid))
+    while True:
+        result = _em(model, series, prior or NO_PRIOR, tol, max_iter, optimiser, ages)
+        if fixed_ages(model) or is_traced(result) or result.status != Status.AGES_BIND:
+            return result
+        model, ages = result.model, more_ages(model, len(series.valid), ages)

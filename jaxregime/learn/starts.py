@@ -10,11 +10,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from jaxregime.kernels.arithmetic import contract, cross_sum, row_sum, safe_divide
+from jaxregime.kernels.arithmetic import contract, cross_sum, normalise, row_sum, safe_divide
+from jaxregime.learn.loop import climb
 from jaxregime.model.regime_model import RegimeModel, matched
 from jaxregime.parts.emissions.base import Weights
 from jaxregime.parts.prior import DEFAULT_PRIOR, Prior
 from jaxregime.parts.series import Series
+from jaxregime.parts.transitions import refit
 
 # By start: the rows averaged together, then the weight on level, on spread and on the previous row's Z.
 _STYLES = ((1, 1.0, 0.0, 6.0), (12, 0.5, 1.0, 0.0), (1, 1.0, 0.3, 6.0), (4, 1.0, 0.0, 0.0),
@@ -22,6 +24,7 @@ _STYLES = ((1, 1.0, 0.0, 6.0), (12, 0.5, 1.0, 0.0), (1, 1.0, 0.3, 6.0), (4, 1.0,
 _PROJECTIONS = 6
 _TRIALS = 8
 _CLUSTER_STEPS = 3
+_MARKOV_ITERATIONS = (30, 10, 3)
 
 
 def _standardised(features: Float[Array, "T F"], known: Bool[Array, "T #F"]) -> Float[Array, "T F"]:
@@ -97,6 +100,36 @@ def _cluster(
     return jax.lax.scan(assign, (centres, empty), length=_CLUSTER_STEPS)[0][1]
 
 
+def _smoothing(prior: Prior | None, moves: float) -> Prior:
+    """Whatever the fit's prior, a start must not rule anything out."""
+    given = prior or DEFAULT_PRIOR
+    return dataclasses.replace(given, transition=moves, table=given.table or 1.0, variance=1.0)
+
+
+def _without_durations(model: RegimeModel) -> RegimeModel:
+    """The HMM with the same moves between spells."""
+    probs = model.transition.probs
+    active = (probs > 0).reshape(-1, model.regimes).any(axis=0) | (
+        model.initial.probabilities(model.transition) > 0
+    )
+    staying = jnp.broadcast_to(jnp.diag(active), probs.shape)
+    return model.replace(transition=model.transition.replace(probs=normalise(probs + staying)), duration=None)
+
+
+def _with_durations(model: RegimeModel, markov: RegimeModel, rows: Array) -> RegimeModel:
+    """`model`, with the emissions, the moves and the mean durations of an HMM."""
+    assert model.duration is not None
+    probs, diagonal = markov.transition.probs, jnp.eye(model.regimes, dtype=bool)
+    jumps = jnp.where(jnp.broadcast_to(diagonal, probs.shape), 0, probs)
+    stay, leave = (x.reshape(-1, model.regimes) for x in (row_sum(probs - jumps), row_sum(jumps)))
+    log_rates = jnp.log(jnp.clip(jnp.where(leave > 0, safe_divide(stay, leave), 1), 0.01, rows))
+    duration = model.duration.with_rates(jnp.exp(log_rates.mean(axis=0)))
+    if duration.shifts is not None:
+        duration = duration.replace(shifts=(log_rates.mean(axis=0, keepdims=True) - log_rates).T)
+    transition = model.transition.replace(probs=refit(model.transition.probs, jumps))
+    return markov.replace(transition=transition, duration=duration)
+
+
 @jax.jit
 def draw_start(
     model: RegimeModel,
@@ -110,6 +143,14 @@ def draw_start(
     `number` counts the starts that share `key`.
     """
     model, series = matched(model, series)
+    if model.duration is not None:
+        # Rigid laws such as the Poisson hardly move from a rough clustering's short spells.
+        start = draw_start(_without_durations(model), series, key, number, prior)
+        iterations = jnp.asarray(_MARKOV_ITERATIONS)[number % len(_MARKOV_ITERATIONS)]
+        end = climb(
+            start, series, _smoothing(prior, 1.0), iterations, 1e-5, optimiser=None, capacity=1, ages=2
+        )
+        return _with_durations(model, end.model, series.valid.sum(dtype=series.values.dtype))
     rows, dtype, probs = len(series.valid), series.values.dtype, model.transition.probs
     random = jax.random.uniform(jax.random.fold_in(key, number), (_PROJECTIONS * 257 + rows,), dtype)
     random, weight = random[:-rows], (0.5 + random[-rows:]) * series.valid
@@ -122,11 +163,7 @@ def draw_start(
         origins = (_driver_levels(model, series)[:, :, None] * members[:, None]).reshape(rows, -1)
     moves = cross_sum(origins, jnp.roll(members * series.continues[:, None], -1, axis=0)).reshape(probs.shape)
 
-    # Whatever the fit's prior, a start must not rule anything out.
-    given = prior or DEFAULT_PRIOR
-    smoothing = dataclasses.replace(given, transition=4.0, table=given.table or 1.0, variance=1.0).scaled_to(
-        series
-    )
+    smoothing = _smoothing(prior, 4.0).scaled_to(series)
     return model.replace(
         transition=model.transition.maximise(moves, smoothing),
         emission=model.emission.maximise(series, Weights(members), smoothing, True),

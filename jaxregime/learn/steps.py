@@ -7,8 +7,12 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PyTree
 
 from jaxregime.kernels import forward_backward
-from jaxregime.model.inference import Expectations, expect, to_chain
+from jaxregime.kernels.semi_markov import smoothing
+from jaxregime.learn.durations import maximise_duration
+from jaxregime.model import markov, semi_markov
+from jaxregime.model.expectations import Expectations
 from jaxregime.model.regime_model import RegimeModel
+from jaxregime.model.spells import dynamics, to_spells
 from jaxregime.parts.prior import Prior
 from jaxregime.parts.series import Series
 from jaxregime.parts.supports import constrain, unconstrain
@@ -19,6 +23,7 @@ Optimiser = Any  # an optax.GradientTransformation; optax is imported only by fi
 class Evaluation(NamedTuple):
     objective: Float[Array, ""]
     slope: Float[Array, ""] | float  # the largest derivative per row, where the step knows it
+    doubt: Float[Array, ""]  # about the range of ages
     findings: PyTree
 
 
@@ -30,7 +35,14 @@ def maximise(
     model: RegimeModel, series: Series, expected: Expectations, prior: Prior, search: Array | bool
 ) -> RegimeModel:
     """The M-step: equations 8 to 10 of the GBN-HMM paper, and its structure search."""
-    initial, transition = model.initial.maximise(model.transition, expected.starts, expected.moves, prior)
+    dwell = None
+    if expected.by_age is not None:
+        model = model.replace(duration=maximise_duration(model, expected.by_age, prior))
+        if model.regimes > 2:  # two regimes have no choice of where to go
+            dwell = dynamics(model, expected.by_age.starts.shape[1]).dwell
+    initial, transition = model.initial.maximise(
+        model.transition, expected.starts, expected.moves, prior, dwell
+    )
     emission = model.emission.maximise(series, expected.weights, prior, search)
     return model.replace(initial=initial, transition=transition, emission=emission)
 
@@ -38,14 +50,19 @@ def maximise(
 class EMStep(NamedTuple):
     series: Series
     prior: Prior
+    ages: int
 
     def start(self, model: RegimeModel) -> None:
         return None
 
     def evaluate(self, model: RegimeModel, memory: None) -> Evaluation:
         model = model.for_training(self.prior)
-        expected = expect(model, self.series)
-        return Evaluation(expected.log_likelihood + model.log_prior(self.prior), 0.0, expected)
+        if model.duration is None:
+            expected = markov.expect(model, self.series)
+        else:
+            expected = semi_markov.expect(model, self.series, self.ages)
+        doubt = jnp.zeros(()) if expected.by_age is None else expected.by_age.doubt
+        return Evaluation(expected.log_likelihood + model.log_prior(self.prior), 0.0, doubt, expected)
 
     def update(
         self, model: RegimeModel, memory: None, now: Evaluation, search: Array | bool
@@ -63,21 +80,25 @@ class GradientStep(NamedTuple):
 
     series: Series
     prior: Prior
+    ages: int
     optimiser: Optimiser
 
-    def _loss(self, free: PyTree, model: RegimeModel) -> Float[Array, ""]:
+    def _loss(self, free: PyTree, model: RegimeModel) -> tuple[Float[Array, ""], Float[Array, ""]]:
         model = constrain(model, free).for_training(self.prior)
-        fit = forward_backward.log_likelihood(to_chain(model, self.series))
-        return -(fit + model.log_prior(self.prior)) / self.prior.rows
+        if model.duration is None:
+            fit, doubt = forward_backward.log_likelihood(markov.to_chain(model, self.series)), jnp.zeros(())
+        else:
+            fit, doubt = smoothing.log_likelihood(to_spells(model, self.series, self.ages))
+        return -(fit + model.log_prior(self.prior)) / self.prior.rows, doubt
 
     def start(self, model: RegimeModel) -> _Descent:
         free = unconstrain(model)
         return _Descent(free, self.optimiser.init(free))
 
     def evaluate(self, model: RegimeModel, memory: _Descent) -> Evaluation:
-        loss, gradient = jax.value_and_grad(self._loss)(memory.free, model)
-        slope = jnp.stack([jnp.abs(leaf).max() for leaf in jax.tree.leaves(gradient)]).max()
-        return Evaluation(-loss * self.prior.rows, slope, (loss, gradient))
+        (loss, doubt), gradient = jax.value_and_grad(self._loss, has_aux=True)(memory.free, model)
+        slope = jnp.stack([jnp.abs(leaf).max(initial=0) for leaf in jax.tree.leaves(gradient)]).max()
+        return Evaluation(-loss * self.prior.rows, slope, doubt, (loss, gradient))
 
     def update(
         self, model: RegimeModel, memory: _Descent, now: Evaluation, search: Array | bool
@@ -91,7 +112,7 @@ class GradientStep(NamedTuple):
             memory.free,
             value=loss,
             grad=gradient,
-            value_fn=lambda free: self._loss(free, model),
+            value_fn=lambda free: self._loss(free, model)[0],
         )
         free = optax.apply_updates(memory.free, changes)
         descended = constrain(model, free), _Descent(free, state)
@@ -100,7 +121,7 @@ class GradientStep(NamedTuple):
 
         def with_search() -> tuple[RegimeModel, _Descent]:
             """A graph has no gradient. If an EM step finds a better one, descend afresh from there."""
-            em = EMStep(self.series, self.prior)
+            em = EMStep(self.series, self.prior, self.ages)
             found, _ = em.update(model, None, em.evaluate(model, None), True)
             assert found.network is not None
             assert model.network is not None

@@ -5,13 +5,14 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int
 
-from jaxregime.kernels.arithmetic import contract, normalise
-from jaxregime.kernels.chain import pick
-from jaxregime.kernels.forward_backward import run_filter
-from jaxregime.model.inference import average_over_driver, to_chain
+from jaxregime.kernels.arithmetic import contract
+from jaxregime.model import markov, semi_markov
+from jaxregime.model.ages import over_enough_ages
 from jaxregime.model.regime_model import RegimeModel
+from jaxregime.parts.emissions.base import Marginals
 from jaxregime.parts.series import Series
 
 
@@ -25,30 +26,29 @@ class Forecast(NamedTuple):
     standard_error: Float[Array, ""]  # zero, unless a large network's marginals are simulated
 
 
-@functools.partial(jax.jit, static_argnames="steps")
+@jax.jit
+def marginals_of(model: RegimeModel) -> Marginals:
+    return model.emission.marginals()
+
+
 def forecast(
-    model: RegimeModel, series: Series, steps: int = 1, origins: Int[Array, "*origins"] | None = None
+    model: RegimeModel, series: Series, steps: int = 1, origins: Int[ArrayLike, "*origins"] | None = None
 ) -> Forecast:
     """Look ahead from each row in `origins`, by default the last, using the rows up to it and no others."""
     if steps < 1:
         raise ValueError(f"steps must be at least 1; got {steps}.")
-    if origins is None:
-        origins = len(series.valid) - 1 - series.valid[::-1].argmax()
-    chain, marginals = to_chain(model, series), model.emission.marginals()
-    # The first move knows the origin's Z. Later ones average over the Z that each regime emits.
-    first_move = jnp.exp(pick(chain.log_transition, None if chain.picks is None else chain.picks[origins]))
-    later_move = model.transition.probs
-    if model.transition.driver is not None and marginals.probs is not None:
-        later_move = average_over_driver(model, marginals.probs[:, model.transition.driver])
+    rows, marginals = len(series.valid), marginals_of(model)
+    origins = jnp.asarray(rows - 1 - series.valid[::-1].argmax() if origins is None else origins)
+    given = (model, series, marginals, origins, steps)
+    if model.duration is None:
+        return mix(markov.forecast_regimes(*given), marginals)
+    function = functools.partial(semi_markov.forecast_regimes, *given)
+    return mix(over_enough_ages(function, model, rows + steps)[0], marginals)
 
-    def step(regimes: Array, _: None) -> tuple[Array, Array]:
-        return normalise(contract("...i,ij->...j", regimes, later_move)), regimes
 
-    _, log_predictive, filtered = run_filter(chain)
-    impossible = ~jnp.isfinite(log_predictive)
-    undefined = jnp.asarray(impossible.any() & (origins >= impossible.argmax()))[..., None]
-    following = contract("...i,...ij->...j", jnp.where(undefined, jnp.nan, filtered[origins]), first_move)
-    regimes = jnp.moveaxis(jax.lax.scan(step, following, length=steps)[1], 0, -2)
+@jax.jit
+def mix(regimes: Float[Array, "*origins H K"], marginals: Marginals) -> Forecast:
+    """The columns' distribution under these probabilities of the regimes."""
 
     def mixed(by_regime: Array | None) -> Array | None:
         return None if by_regime is None else jnp.tensordot(regimes, by_regime, 1, precision="highest")

@@ -1,4 +1,4 @@
-"""A model is a start, a transition and an emission."""
+"""A model is a start, a transition, an emission and, if spells are not geometric, a law of durations."""
 
 from typing import Self
 
@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxregime.parts.base import AbstractPart
+from jaxregime.parts.durations import AbstractDuration
 from jaxregime.parts.emissions.base import AbstractEmission
 from jaxregime.parts.emissions.network import Network
 from jaxregime.parts.initial import AbstractStart, StationaryStart
@@ -20,6 +21,13 @@ class RegimeModel(AbstractPart):
     initial: AbstractStart
     transition: AbstractTransition
     emission: AbstractEmission
+    duration: AbstractDuration | None = None
+
+    def __post_init__(self) -> None:
+        # Without shifts to learn, Z would do nothing to two regimes with durations.
+        driven = isinstance(self.transition, AbstractTransition) and self.transition.driver is not None
+        if driven and isinstance(self.duration, AbstractDuration) and self.duration.shifts is None:
+            self.duration = self.duration.replace(shifts=jnp.zeros_like(self.transition.probs[:, 0].T))
 
     def __check_init__(self) -> None:
         kinds = {"initial": AbstractStart, "transition": AbstractTransition, "emission": AbstractEmission}
@@ -40,15 +48,32 @@ class RegimeModel(AbstractPart):
                 )
             if isinstance(self.initial, StationaryStart):
                 raise ValueError("A stationary start needs a constant transition.")
+        if self.duration is not None:
+            self._check_duration(self.duration)
+
+    def _check_duration(self, duration: AbstractDuration) -> None:
+        if not isinstance(duration, AbstractDuration):
+            raise TypeError(f"duration must be an AbstractDuration or None; got {type(duration).__name__}.")
+        probs = self.transition.probs
+        if set(map(len, jax.tree.leaves(duration))) != {self.regimes}:
+            raise ValueError(f"The transition has {self.regimes} regimes, and the duration has not.")
+        if duration.shifts is not None and duration.shifts.shape[::-1] != probs.shape[:-1]:
+            raise ValueError(
+                "Shifts take the shape [regimes, levels of Z], and need a DrivenTransition; "
+                f"got {duration.shifts.shape} beside a transition of shape {probs.shape}."
+            )
+        if not isinstance(probs, jax.core.Tracer):
+            stay = np.diagonal(probs, axis1=-2, axis2=-1).reshape(-1, self.regimes)
+            if (wrong := (stay > 0).any(axis=0) & (stay < 1).any(axis=0)).any():
+                raise ValueError(
+                    f"Regime {wrong.argmax()} has a self-transition, but its durations say when it ends. "
+                    "Make the transition's diagonal 0, or 1 for a regime that never ends."
+                )
 
     @property
     def regimes(self) -> int:
         """The number of regimes, padding included."""
         return self.transition.probs.shape[-1]
-
-    @property
-    def start_probs(self) -> Float[Array, " K"]:
-        return self.initial.probabilities(self.transition)
 
     @property
     def network(self) -> Network | None:
@@ -59,18 +84,19 @@ class RegimeModel(AbstractPart):
         return self.replace(emission=self.emission.for_training(prior))
 
     def log_prior(self, prior: Prior) -> Float[Array, ""]:
-        return (
-            self.transition.log_prior(prior) + self.initial.log_prior(prior) + self.emission.log_prior(prior)
-        )
+        return jnp.asarray(sum(part.log_prior(prior) for part in self._parts().values()))
 
     def supports(self) -> Self:
-        return self.replace(**{name: part.supports() for name, part in self._parts().items()})
+        # One regime is one unending spell, so its durations mean nothing.
+        free = {name: part for name, part in self._parts().items() if name != "duration" or self.regimes > 1}
+        return self.replace(**{name: part.supports() for name, part in free.items()})
 
     def select(self, regimes: Int[np.ndarray, " kept"]) -> Self:
         return self.replace(**{name: part.select(regimes) for name, part in self._parts().items()})
 
     def _parts(self) -> dict[str, AbstractPart]:
-        return {"initial": self.initial, "transition": self.transition, "emission": self.emission}
+        parts = {"initial": self.initial, "transition": self.transition, "emission": self.emission}
+        return parts if self.duration is None else parts | {"duration": self.duration}
 
 
 def matched(model: RegimeModel, series: Series) -> tuple[RegimeModel, Series]:

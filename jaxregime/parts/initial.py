@@ -15,13 +15,22 @@ from jaxregime.parts.prior import Prior
 from jaxregime.parts.supports import Simplex
 from jaxregime.parts.transitions import AbstractTransition, refit, spread_evenly
 
+Dwell = Float[Array, " K"] | None
+
 
 class AbstractStart(AbstractPart):
+    """`dwell` is each regime's mean duration, where a series is likelier to start within a long spell."""
+
     @abc.abstractmethod
-    def probabilities(self, transition: AbstractTransition) -> Float[Array, " K"]: ...
+    def probabilities(self, transition: AbstractTransition, dwell: Dwell = None) -> Float[Array, " K"]: ...
 
     def maximise(
-        self, transition: AbstractTransition, starts: Float[Array, " K"], moves: Array, prior: Prior
+        self,
+        transition: AbstractTransition,
+        starts: Float[Array, " K"],
+        moves: Array,
+        prior: Prior,
+        dwell: Dwell,
     ) -> tuple[Self, AbstractTransition]:
         """The M-step of the start and the transition, which a stationary start ties together."""
         return self, transition.maximise(moves, prior)
@@ -39,7 +48,7 @@ class _AbstractGivenStart(AbstractStart):
     def __check_init__(self) -> None:
         check_probabilities("Start probabilities", self.probs)
 
-    def probabilities(self, transition: AbstractTransition) -> Float[Array, " K"]:
+    def probabilities(self, transition: AbstractTransition, dwell: Dwell = None) -> Float[Array, " K"]:
         return self.probs
 
 
@@ -55,7 +64,12 @@ class FreeStart(_AbstractGivenStart):
     probs: Float[Array, " K"] = eqx.field(converter=as_floats)
 
     def maximise(
-        self, transition: AbstractTransition, starts: Float[Array, " K"], moves: Array, prior: Prior
+        self,
+        transition: AbstractTransition,
+        starts: Float[Array, " K"],
+        moves: Array,
+        prior: Prior,
+        dwell: Dwell,
     ) -> tuple[Self, AbstractTransition]:
         probs = refit(self.probs, starts + spread_evenly(prior.transition, self.probs))
         return self.replace(probs=probs), transition.maximise(moves, prior)
@@ -100,26 +114,39 @@ def stationary_distribution(matrix: Float[Array, "K K"]) -> Float[Array, " K"]:
     return _solve_balance(matrix)[0]
 
 
+def _by_time(by_spell: Float[Array, " K"], dwell: Dwell) -> Float[Array, " K"]:
+    return by_spell if dwell is None else normalise(by_spell * dwell)
+
+
 class StationaryStart(AbstractStart):
     """The long-run distribution of a constant transition."""
 
-    def probabilities(self, transition: AbstractTransition) -> Float[Array, " K"]:
-        return stationary_distribution(transition.probs)
+    def probabilities(self, transition: AbstractTransition, dwell: Dwell = None) -> Float[Array, " K"]:
+        return _by_time(stationary_distribution(transition.probs), dwell)
 
     def maximise(
-        self, transition: AbstractTransition, starts: Float[Array, " K"], moves: Array, prior: Prior
+        self,
+        transition: AbstractTransition,
+        starts: Float[Array, " K"],
+        moves: Array,
+        prior: Prior,
+        dwell: Dwell,
     ) -> tuple[Self, AbstractTransition]:
         """There is no closed form, so take a step whose fixed point is the maximum, if it gains."""
         matrix, counts = transition.probs, transition.with_prior(moves, prior)
         start, sensitivity = _solve_balance(matrix)
-        pull = row_sum(sensitivity * safe_divide(starts, start)[None])
+        slope = safe_divide(starts, start) - (
+            0 if dwell is None else starts.sum() * dwell / (start * dwell).sum()
+        )
+        pull = row_sum(sensitivity * slope[None])
         # The start's gradient acts as extra counts. A constant per row changes no fixed point.
         least = jnp.where(matrix > 0, pull[None], jnp.inf).min(axis=1, keepdims=True)
         proposal = refit(matrix, counts + matrix * start[:, None] * (pull[None] - least))
 
         def gain(candidate: Float[Array, "K K"]) -> Float[Array, ""]:
             by_moves = xlogy(counts, safe_divide(candidate, matrix)).sum()
-            return by_moves + xlogy(starts, safe_divide(stationary_distribution(candidate), start)).sum()
+            ratio = safe_divide(_by_time(stationary_distribution(candidate), dwell), _by_time(start, dwell))
+            return by_moves + xlogy(starts, ratio).sum()
 
         cautious = (proposal + 7 * matrix) / 8
         gains = jax.vmap(gain)(jnp.stack([proposal, cautious])) >= 0

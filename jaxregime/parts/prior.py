@@ -18,7 +18,7 @@ class Prior(eqx.Module):
 
     `transition` moves leave each regime, spread evenly. Each cell of a probability table holds `table`
     rows. Each regime has `variance` rows of noise with the standard deviation `scale`, which by default
-    comes from the data.
+    comes from the data. `duration` multiplies the log density of the durations' weak normal priors.
     """
 
     transition: float = eqx.field(default=1.0, static=True)
@@ -26,9 +26,10 @@ class Prior(eqx.Module):
     variance: float = eqx.field(default=0.1, static=True)
     scale: Float[Array, " C"] | None = None
     rows: Float[Array, ""] | None = None  # the sample size, for BIC; `scaled_to` sets it
+    duration: float = eqx.field(default=1.0, static=True)
 
     def __check_init__(self) -> None:
-        for name in ("transition", "table", "variance"):
+        for name in ("transition", "table", "variance", "duration"):
             if not 0 <= getattr(self, name) < float("inf"):
                 raise ValueError(f"The prior's {name} must be zero or more; got {getattr(self, name)}.")
 
@@ -47,7 +48,7 @@ class Prior(eqx.Module):
 
 
 DEFAULT_PRIOR = Prior()
-NO_PRIOR = Prior(transition=0.0, table=0.0, variance=0.0)
+NO_PRIOR = Prior(transition=0.0, table=0.0, variance=0.0, duration=0.0)
 
 
 def noise_scale(series: Series) -> Float[Array, " C"]:

@@ -7,6 +7,8 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy.linalg
+from jax.scipy.special import expit, logit
 from jaxtyping import Array, Bool, PyTree
 
 from jaxregime.kernels.arithmetic import contract, softmax
@@ -38,6 +40,67 @@ class Positive(AbstractSupport):
 
     def constrain(self, free: Array, value: Array) -> Array:
         return jnp.exp(free)
+
+
+class AbstractScored(AbstractSupport):
+    """A support that holds a weak prior: the free numbers are scaled to be standard normal under it."""
+
+
+class LogNormal(AbstractScored):
+    median: float = eqx.field(static=True)
+    log_sd: float = eqx.field(static=True)
+
+    def unconstrain(self, value: Array) -> Array:
+        return jnp.log(value / self.median) / self.log_sd
+
+    def constrain(self, free: Array, value: Array) -> Array:
+        return self.median * jnp.exp(self.log_sd * free)
+
+
+class Contrasts(AbstractScored):
+    """Real numbers that keep their mean over the last axis."""
+
+    sd: float = eqx.field(static=True)
+
+    def _basis(self, value: Array) -> Array:
+        return jnp.asarray(scipy.linalg.helmert(value.shape[-1]) / self.sd, value.dtype)
+
+    def unconstrain(self, value: Array) -> Array:
+        return contract("...l,fl->...f", value, self._basis(value))
+
+    def constrain(self, free: Array, value: Array) -> Array:
+        spread = contract("...f,fl->...l", self.sd**2 * free, self._basis(value))
+        return value.mean(axis=-1, keepdims=True) + spread
+
+    def count(self, value: Array) -> int:
+        return value.size - value.size // value.shape[-1]
+
+
+class SmoothProbabilities(AbstractScored):
+    """Probabilities whose log odds take a random walk along the last axis. Zeros and ones are fixed."""
+
+    first_log_odds: float = eqx.field(static=True)
+    first_sd: float = eqx.field(static=True)
+    step_sd: float = eqx.field(static=True)
+
+    def _sds(self, value: Array) -> Array:
+        sds = np.where(np.arange(value.shape[-1]) == 0, self.first_sd, self.step_sd)
+        return jnp.broadcast_to(sds.astype(value.dtype), value.shape)
+
+    def unconstrain(self, value: Array) -> Array:
+        free = (value > 0) & (value < 1)
+        log_odds = jnp.where(free, logit(jnp.where(free, value, 0.5)) - self.first_log_odds, 0)
+        return jnp.diff(log_odds, prepend=0) / self._sds(value)
+
+    def constrain(self, free: Array, value: Array) -> Array:
+        probs, limits = (
+            expit(self.first_log_odds + jnp.cumsum(free * self._sds(value), -1)),
+            jnp.finfo(free.dtype),
+        )
+        return jnp.where((value > 0) & (value < 1), jnp.clip(probs, limits.tiny, 1 - limits.eps), value)
+
+    def count(self, value: Array) -> Array:
+        return jnp.sum((value > 0) & (value < 1))
 
 
 class Covariance(AbstractSupport):

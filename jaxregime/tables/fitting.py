@@ -41,14 +41,16 @@ def _prepare(data: Data, spec: Spec, sequence: Hashable | None) -> _Prepared:
         raise ValueError(f"There are more regimes ({spec.regimes[0]}) than rows ({count}).")
     schema = learn_schema(rows, spec, sequence)
     possible = [regimes for regimes in spec.regimes if regimes <= count]
-    blanks = [blank_model(spec, schema, regimes, many_series=rows.first.sum() > 1) for regimes in possible]
+    blanks = [
+        blank_model(spec, schema, regimes, rows=count, many_series=rows.first.sum() > 1)
+        for regimes in possible
+    ]
     series = schema.encode(rows, blanks[0])
     return _Prepared(
         schema, [Problem(blank, series, regimes) for blank, regimes in zip(blanks, possible, strict=True)]
     )
 
 
-@jax.jit
 def _review(model: RegimeModel, series: Series) -> tuple[jax.Array, jax.Array]:
     result = smooth_regimes(model, series)
     return result.log_likelihood, result.smoothed
@@ -176,7 +178,7 @@ def fit(
 
     Args:
         data: a DataFrame, a Series or an array, with a row per time step.
-        spec: from `hmm`, `sdo_hmm`, `multi_hmm` or `gbn_hmm`.
+        spec: from `hmm`, `hsmm`, `sdo_hmm`, `multi_hmm` or `gbn_hmm`.
         sequence: the column that separates the series.
         restarts: the number of starts.
         prior: None is plain maximum likelihood.

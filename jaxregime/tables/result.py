@@ -1,7 +1,7 @@
 """A fitted model, with the user's labels."""
 
 import os
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -11,12 +11,15 @@ import networkx as nx
 import numpy as np
 import pandas as pd
 
-from jaxregime.model import forecasting, inference, simulation
+from jaxregime.model import forecasting, inference, semi_markov, simulation
+from jaxregime.model.ages import law_ages
 from jaxregime.model.observations import padded_length
 from jaxregime.model.regime_model import RegimeModel
+from jaxregime.parts.durations import NegativeBinomial
 from jaxregime.parts.prior import Prior
 from jaxregime.parts.series import Series
 from jaxregime.tables import saving
+from jaxregime.tables.frames import by_column, forecast_frame, quantile_names
 from jaxregime.tables.rows import Data, Rows
 from jaxregime.tables.schema import Schema
 from jaxregime.tables.specs import Spec, check_count
@@ -24,13 +27,14 @@ from jaxregime.tables.summary import summarise
 
 
 @jax.jit
-def _log_predictive(model: RegimeModel, series: Series) -> jax.Array:
+def _markov_log_predictive(model: RegimeModel, series: Series) -> jax.Array:
     return inference.filter_regimes(model, series).log_predictive
 
 
-@jax.jit
-def _marginals(model: RegimeModel) -> Any:
-    return model.emission.marginals()
+def _log_predictive(model: RegimeModel, series: Series) -> jax.Array:
+    if model.duration is None:  # compiled apart, so that the probabilities are never written out
+        return _markov_log_predictive(model, series)
+    return inference.filter_regimes(model, series).log_predictive
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -90,7 +94,7 @@ class Fit:
 
     @property
     def transitions(self) -> pd.DataFrame:
-        """The probability of each move, for each level of Z if there is one."""
+        """The probability of each move, by level of Z. With durations, it is given that the spell ends."""
         transition, index = self.parameters.transition, self._labels.rename("from")
         if transition.driver is not None:
             z = self.schema.categorical[transition.driver]
@@ -105,8 +109,22 @@ class Fit:
     def marginals(self) -> pd.DataFrame:
         """Each column's mean and standard deviation, or the probability of each level, in each regime."""
         with jax.enable_x64(True):
-            means, variances, probs, _ = jax.device_get(_marginals(self.parameters))
-        return self._by_column({}, means, variances, probs, self._labels)
+            marginals = jax.device_get(forecasting.marginals_of(self.parameters))
+        return by_column(self.schema, marginals, self._labels)
+
+    @property
+    def durations(self) -> pd.DataFrame:
+        """The mean and the quantiles of a spell's length in each regime, and the parameters of its law."""
+        model, levels = self.parameters, np.array(inference.QUANTILES)
+        with jax.enable_x64(True):
+            lengths = np.array(semi_markov.spell_lengths(model, levels, law_ages(model)))
+        table = pd.DataFrame(lengths, self._labels, ["mean", *quantile_names(levels)])
+        if isinstance(model.duration, NegativeBinomial):
+            table["shape"] = model.duration.shapes
+        if model.duration is not None and model.duration.shifts is not None:
+            z = self.schema.categorical[model.transition.driver]
+            table[[f"shift at {z.name} = {level}" for level in z.levels]] = model.duration.shifts
+        return table
 
     def summary(self) -> str:
         return summarise(self)
@@ -152,14 +170,20 @@ class Fit:
             result = jax.device_get(forecasting.forecast(self.parameters, series, steps, ends))
         if np.isnan(result.regimes).any():
             self.filter(data)  # names the row
-        index: pd.Index = pd.RangeIndex(1, steps + 1, name="step")
-        if rows.series_names is not None:
-            index = pd.MultiIndex.from_product([rows.series_names, index])
-        regimes, *columns = (None if x is None else x.reshape(-1, *x.shape[2:]) for x in result[:4])
-        table = self._by_column({self._free_name("regime"): pd.DataFrame(regimes, index)}, *columns, index)
-        if result.standard_error:
-            table[self._free_name("simulation"), "standard_error"] = float(result.standard_error)
-        return table
+        return forecast_frame(self.schema, rows, result)
+
+    def remaining_duration(
+        self, data: Data, quantiles: Sequence[float] = inference.QUANTILES, steps: int = 0
+    ) -> pd.DataFrame:
+        """How many more rows each row's spell lasts, given the rows up to it. It is 0 on a spell's last row.
+
+        Columns 0 to `steps - 1` hold the probability of that many more rows.
+        """
+        steps = check_count("steps", steps, least=0, most=10**5)
+        rows, result = self._run(lambda *given: inference.remaining_duration(*given, quantiles, steps), data)
+        _refuse_impossible(rows, np.isnan(result.mean))
+        names = ["mean", *quantile_names(quantiles), *range(steps)]
+        return pd.DataFrame(np.column_stack(result)[: len(rows.first)], rows.frame.index, names)
 
     def simulate(self, n: int, seed: int = 0) -> pd.DataFrame:
         """A new series of `n` rows in the user's units, with the regime of each."""
@@ -177,7 +201,7 @@ class Fit:
             for column, x in zip(self.schema.categorical, series.levels.T, strict=True)
         }
         frame = {name: cells[name] for name in self.schema.names} | {
-            self._free_name("regime"): regimes[:n].astype(int)
+            self.schema.free_name("regime"): regimes[:n].astype(int)
         }
         return pd.DataFrame(frame if self.schema.sequence is None else {self.schema.sequence: 0} | frame)
 
@@ -189,32 +213,10 @@ class Fit:
     def _labels(self) -> pd.Index:
         return pd.RangeIndex(self.regimes, name="regime")
 
-    def _free_name(self, name: str) -> str:
-        return self._free_name(name + "_") if name in [*self.schema.names, self.schema.sequence] else name
-
     def _run(self, function: Callable[[RegimeModel, Series], Any], data: Data) -> tuple[Rows, Any]:
         rows = self.schema.arrange(data)
         with jax.enable_x64(True):
             return rows, jax.device_get(function(self.parameters, self.schema.encode(rows, self.parameters)))
-
-    def _by_column(self, before: dict[Hashable, pd.DataFrame], *arrays_and_index: Any) -> pd.DataFrame:
-        means, variances, probs, index = arrays_and_index
-        blocks = {}
-        for position, number in enumerate(self.schema.continuous):
-            moments = {
-                "mean": number.decode(means[:, position]),
-                "sd": number.sd * np.sqrt(variances[:, position]),
-            }
-            blocks[number.name] = pd.DataFrame(moments, index)
-        for position, category in enumerate(self.schema.categorical):
-            blocks[category.name] = pd.DataFrame(
-                probs[:, position, : len(category.levels)], index, category.levels
-            )
-        ordered = before | {name: blocks[name] for name in self.schema.names}
-        columns = pd.MultiIndex.from_tuples(
-            [(name, item) for name, block in ordered.items() for item in block]
-        )
-        return pd.DataFrame(np.hstack(list(ordered.values())), index, columns)
 
 
 def _refuse_impossible(rows: Rows, impossible: np.ndarray) -> None:

@@ -16,6 +16,7 @@ import numpy as np
 import pandas as pd
 
 from jaxregime.model.regime_model import RegimeModel
+from jaxregime.parts.durations import DurationTable, Geometric, NegativeBinomial, Poisson
 from jaxregime.parts.emissions.categorical import Categorical
 from jaxregime.parts.emissions.diagonal_gaussian import DiagonalGaussian
 from jaxregime.parts.emissions.gaussian import Gaussian
@@ -28,13 +29,22 @@ from jaxregime.tables.columns import CategoricalColumn, ContinuousColumn
 from jaxregime.tables.schema import Schema
 from jaxregime.tables.specs import Spec
 
-# Renaming, adding or removing a field of a class below is a new version, and needs a migration in `read`.
-FORMAT_VERSION = 1
+# Renaming, adding or removing a field of a class below is a new version, and needs a migration.
+FORMAT_VERSION = 2
+# By version: the fields that it added, and what they are in an older file.
+_ADDED_FIELDS: dict[int, dict[str, dict[str, Any]]] = {
+    2: {
+        "RegimeModel": {"duration": None},
+        "Prior": {"duration": 1.0},
+        "Spec": {"duration": None, "censored": True},
+    },
+}
 _CLASSES = {
     kind.__name__: kind
     for kind in (
         *(RegimeModel, StationaryStart, FixedStart, FreeStart, ConstantTransition, DrivenTransition),
         *(Categorical, DiagonalGaussian, Gaussian, Network, Product),
+        *(Geometric, Poisson, NegativeBinomial, DurationTable),
         *(Prior, Spec, Schema, CategoricalColumn, ContinuousColumn),
     )
 }
@@ -103,6 +113,19 @@ def _rebuild(described: Any, arrays: Mapping[str, np.ndarray]) -> Any:
     return described
 
 
+def _migrate(described: Any, version: int) -> Any:
+    """A header's contents, from that format version to the present one."""
+    if isinstance(described, list):
+        return [_migrate(item, version) for item in described]
+    if not isinstance(described, dict):
+        return described
+    described = {key: _migrate(value, version) for key, value in described.items()}
+    for later in range(version + 1, FORMAT_VERSION + 1):
+        if added := _ADDED_FIELDS[later].get(described.get("class", "")):
+            described["fields"] |= added
+    return described
+
+
 def write(path: str | os.PathLike[str], contents: Mapping[str, Any]) -> None:
     arrays: dict[str, Any] = {}
     described = {name: _describe(value, name, arrays) for name, value in contents.items()}
@@ -130,7 +153,10 @@ def read(path: str | os.PathLike[str], build: Callable[..., Loaded]) -> Loaded:
                 header = json.loads(archive["header"].tobytes())
                 if (version := header["version"]) <= FORMAT_VERSION:
                     return build(
-                        **{name: _rebuild(value, archive) for name, value in header["contents"].items()}
+                        **{
+                            name: _rebuild(value, archive)
+                            for name, value in _migrate(header["contents"], version).items()
+                        }
                     )
         except (
             zipfile.BadZipFile,

@@ -36,6 +36,10 @@ class Schema:
         """In the order of `Series.levels`."""
         return [column for column in self.columns if isinstance(column, CategoricalColumn)]
 
+    def free_name(self, name: str) -> str:
+        """A name for a column of ours that none of the user's has."""
+        return self.free_name(name + "_") if name in [*self.names, self.sequence] else name
+
     def arrange(self, data: Data) -> Rows:
         rows = arrange(data, self.sequence, self.names)
         require_columns(rows, self.names, "the model")

@@ -3,7 +3,7 @@
 import numbers
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, TypedDict, Unpack
+from typing import Any, Literal, TypedDict, Unpack, get_args
 
 import numpy as np
 
@@ -18,13 +18,19 @@ Regimes = int | Iterable[int]
 Edge = tuple[Hashable, Hashable]
 Emission = str | Mapping[Hashable, str] | None
 Initial = Literal["stationary", "free", "uniform"] | Sequence[float] | None
+Duration = Literal["poisson", "negative_binomial", "geometric", "table"]
 Cuts = CutRule | Mapping[Hashable, CutRule] | None
 
 
-class Options(TypedDict, total=False):
+class SharedOptions(TypedDict, total=False):
     emission: Emission  # a family for every column, or a mapping from column to family
     initial: Initial
     cuts: Cuts  # a rule for every continuous column, or a mapping from column to rule
+    censored: bool  # with durations, whether a series may start within a spell
+
+
+class Options(SharedOptions, total=False):
+    duration: Duration | None
 
 
 class NetworkOptions(Options, total=False):
@@ -48,6 +54,8 @@ class Spec:
     forbidden: tuple[Edge, ...] = ()
     score: Score = "bd"
     search: Search = "auto"
+    duration: Duration | None = None
+    censored: bool = True
 
     def __post_init__(self) -> None:
         families = self.emission.values() if isinstance(self.emission, Mapping) else [self.emission]
@@ -63,12 +71,17 @@ class Spec:
             raise ValueError(
                 f"initial needs one probability per regime, and one number of regimes; got {self.initial}."
             )
+        if self.duration not in (None, *get_args(Duration)):
+            raise ValueError(
+                f"Unknown duration {self.duration!r}. Choose from {', '.join(get_args(Duration))}."
+            )
         if self.max_parents is not None:
             check_count("max_parents", self.max_parents, least=0)
 
     @property
     def name(self) -> str:
-        return [["HMM", "SDO-HMM"], ["MULTI-HMM", "GBN-HMM"]][self.networks][self.z is not None]
+        family = [["", "SDO-"], ["MULTI-", "GBN-"]][self.networks][self.z is not None]
+        return family + ("HMM" if self.duration is None else "HSMM")
 
 
 def check_count(name: str, value: Any, *, least: int = 1, most: float = np.inf) -> int:
@@ -110,6 +123,17 @@ def _needed(z: Hashable) -> Hashable:
 def hmm(regimes: Regimes, **options: Unpack[Options]) -> Spec:
     """Columns depend on the regime alone."""
     return _build(regimes, None, False, options)
+
+
+def hsmm(
+    regimes: Regimes,
+    duration: Duration = "negative_binomial",
+    *,
+    z: Hashable | None = None,
+    **options: Unpack[SharedOptions],
+) -> Spec:
+    """Each spell's length follows the law `duration`. Column `z`, if given, shifts the hazard of leaving."""
+    return _build(regimes, z, False, {**options, "duration": duration})
 
 
 def sdo_hmm(regimes: Regimes, z: Hashable, **options: Unpack[Options]) -> Spec:

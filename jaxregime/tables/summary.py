@@ -64,10 +64,14 @@ def summarise(fit: "Fit") -> str:
         f"{agreeing} of {len(objectives)} starts reached this fit"
     )
     driven = "" if fit.spec.z is None else f", by the level of {fit.spec.z} in the row before"
+    driven = driven if fit.spec.duration is None else f" when a spell ends{driven}"
     sections = {
         "Columns": "\n".join(f"{column.name}: {_family(column)}" for column in fit.schema.columns),
         "Regimes": _by_regime(fit),
         "Networks": _edges(fit) if fit.spec.networks else None,
+        "Durations, in rows": None
+        if fit.spec.duration is None
+        else fit.durations.to_string(float_format="{:.2f}".format),
         f"Transitions{driven}": fit.transitions.to_string(float_format="{:.3f}".format),
         "Number of regimes": None
         if fit.selection is None

@@ -1,12 +1,14 @@
 """The blank model that a spec and a schema call for."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import jax
 import networkx as nx
 import numpy as np
 
 from jaxregime.model.regime_model import RegimeModel
+from jaxregime.parts.durations import AbstractDuration, DurationTable, Geometric, NegativeBinomial, Poisson
 from jaxregime.parts.emissions.base import AbstractEmission
 from jaxregime.parts.emissions.categorical import Categorical
 from jaxregime.parts.emissions.diagonal_gaussian import DiagonalGaussian
@@ -22,6 +24,8 @@ from jaxregime.tables.specs import Edge, Spec
 DEFAULT_MAX_PARENTS = 3
 MOST_NETWORK_CELLS = 2 * 10**7
 MOST_Z_LEVELS = 100
+MOST_TABLE_AGES = 100
+_FEWEST_TABLE_AGES = 4
 _USUAL_TABLE_CELLS = 15_000
 
 
@@ -102,6 +106,9 @@ def _emission(spec: Spec, schema: Schema, regimes: int) -> AbstractEmission:
 
 def _transition(spec: Spec, schema: Schema, even: np.ndarray) -> AbstractTransition:
     matrix = np.tile(even, (len(even), 1))
+    if spec.duration is not None and even[0] < 1:
+        np.fill_diagonal(matrix, 0)
+        matrix /= matrix.sum(axis=1, keepdims=True)
     if spec.z is None:
         return ConstantTransition(matrix)
     column = _position(schema, spec.z)
@@ -119,12 +126,27 @@ def _start(spec: Spec, even: np.ndarray, many_series: bool) -> AbstractStart:
     )
 
 
-def blank_model(spec: Spec, schema: Schema, regimes: int, *, many_series: bool) -> RegimeModel:
+def _duration(spec: Spec, regimes: int, rows: int) -> AbstractDuration | None:
+    ones, ages = np.ones(regimes), min(max(rows // 10, _FEWEST_TABLE_AGES), MOST_TABLE_AGES)
+    laws: dict[str, Any] = {
+        "poisson": (Poisson, ones),
+        "negative_binomial": (NegativeBinomial, ones, ones),
+        "geometric": (Geometric, ones),
+        "table": (DurationTable, np.full((regimes, ages), 0.5)),
+    }
+    if spec.duration is None:
+        return None
+    law, *parameters = laws[spec.duration]
+    return law(*parameters, censored=spec.censored)
+
+
+def blank_model(spec: Spec, schema: Schema, regimes: int, *, rows: int, many_series: bool) -> RegimeModel:
     """Padded to the spec's most regimes, so that every count shares one compilation."""
     even = (np.arange(spec.regimes[-1]) < regimes) / regimes
     parts = (
         _start(spec, even, many_series),
         _transition(spec, schema, even),
         _emission(spec, schema, len(even)),
+        _duration(spec, len(even), rows),
     )
     return jax.device_get(RegimeModel(*parts))

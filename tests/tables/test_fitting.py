@@ -125,7 +125,7 @@ def test_regimes_rise_in_mean_or_spread_unless_the_user_named_them():
     assert jxr.fit(falling, jxr.hmm(2)).marginals["x", "mean"].is_monotonic_increasing
     named = jxr.fit(falling, jxr.hmm(2, initial=[1, 0]))
     assert named.marginals["x", "mean"].is_monotonic_decreasing
-    np.testing.assert_array_equal(named.model.start_probs, [1, 0])
+    np.testing.assert_array_equal(named.model.initial.probs, [1, 0])
 
 
 def test_each_start_differs_and_can_be_seen():

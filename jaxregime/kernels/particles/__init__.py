@@ -1,0 +1,1 @@
+"""Particle filters over regimes and ages, with an unbiased likelihood and a sampled path."""

@@ -1,0 +1,144 @@
+"""What follows a row, given the rows up to it.
+
+The first move knows the row's Z. Later ones average over `log_levels`, the Z that each regime emits.
+"""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from jaxregime.kernels.arithmetic import fold_sum, log_sum_exp, normalise, row_sum, take_rows
+from jaxregime.kernels.semi_markov import forward
+from jaxregime.kernels.semi_markov.forward import SCALED, Arithmetic, Block, Summary
+from jaxregime.kernels.semi_markov.smoothing import in_either_arithmetic
+from jaxregime.kernels.semi_markov.spells import Moves, Rows, Spells
+
+_ENDLESS = 2**30  # rows; a quantile beyond this is infinite
+
+
+def _move(spells: Spells, states: Float[Array, "K D"], row: Rows) -> forward.Flows:
+    moves, driver = jax.tree.map(jnp.exp, (spells.log_moves, row.driver))
+    return forward.flows(SCALED, moves, states, jnp.ones_like(states[:, 0]), row._replace(driver=driver))
+
+
+def _forecast(
+    steps: int, arithmetic: Arithmetic, spells: Spells, log_levels: Array | None, origins: Array
+) -> tuple[Summary, Array]:
+    def visit(picked: Array, number: Array, block: Block) -> tuple[Array, None]:
+        owner, position = jnp.divmod(origins, len(block.mass))
+        return jnp.where((owner == number)[:, None, None], block.filtered(arithmetic)[position], picked), None
+
+    def from_origin(states: Array, row: Rows) -> tuple[Array, Array]:
+        def step(states: Array, _: None) -> tuple[Array, tuple[Array, Array]]:
+            regimes = fold_sum(states)
+            following = _move(spells, states / row_sum(regimes), row._replace(choice=None, driver=log_levels))
+            return following.following, (normalise(regimes), states[:, -1])
+
+        return lax.scan(step, _move(spells, states, row).following, length=steps)[1]
+
+    nothing = jnp.zeros((len(origins), *spells.log_initial.shape), spells.log_initial.dtype)
+    summary, filtered, _ = forward.run_forward(spells, forward.prepare(spells, arithmetic), visit, nothing)
+    regimes, oldest = jax.vmap(from_origin)(filtered, jax.tree.map(lambda x: x[origins], spells.rows))
+    doubt = lax.stop_gradient(row_sum(oldest.sum(axis=1) * spells.drift[None]).max())
+    return summary._replace(doubt=summary.doubt + doubt), regimes
+
+
+def forecast_regimes(
+    spells: Spells, log_levels: Float[Array, "Z K"] | None, origins: Int[Array, " O"], steps: int
+) -> tuple[Summary, Float[Array, "O H K"]]:
+    """P(regime) at each step past each origin."""
+    return in_either_arithmetic(functools.partial(_forecast, steps))(spells, log_levels, origins)
+
+
+class Wait(NamedTuple):
+    """How much longer spells go on. `weights`, [B, K, D], are the chances of staying once, by present age."""
+
+    log_stay: Float[Array, "K D"]
+
+    @classmethod
+    def of(cls, log_moves: Moves, log_levels: Float[Array, "Z K"] | None) -> "Wait":
+        log_stay = log_moves.stay + (0 if log_levels is None else log_levels[..., None])
+        # Rounding must not make an unending spell end, or grow.
+        ending = (log_moves.leave > -jnp.inf).any(axis=0)
+        return cls(jnp.where(ending, jnp.clip(log_sum_exp(jnp.moveaxis(log_stay, 0, -1)), -1e3, 0), 0))
+
+    def _log_reach(self, ages: Int[Array, "*shape"]) -> Float[Array, "*shape K"]:
+        oldest = self.log_stay.shape[1] - 1
+        explicit = jnp.cumsum(jnp.pad(self.log_stay[:, :-1].T, ((1, 0), (0, 0))), axis=0)
+        beyond = jnp.maximum(ages - oldest, 0)[..., None].astype(explicit.dtype)
+        last = jnp.expand_dims(self.log_stay[:, -1], range(ages.ndim))
+        return take_rows(explicit, jnp.minimum(ages, oldest)) + beyond * last
+
+    def outlasts(self, weights: Array, more: Int[Array, "B #D"]) -> Float[Array, "B K"]:
+        """The chance of each regime with over `more` rows to go."""
+        ages = jnp.arange(1, self.log_stay.shape[1] + 1, dtype=more.dtype)[None]
+        return fold_sum(weights * jnp.exp(self._log_reach(ages + more) - self._log_reach(ages)).mT)
+
+    def mean(self, weights: Array) -> Float[Array, " B"]:
+        def younger(rows: Array, log_stay: Array) -> tuple[Array, Array]:
+            return 1 + jnp.exp(log_stay) * rows, rows
+
+        ending = self.log_stay[:, -1] < 0
+        oldest = -1 / jnp.expm1(jnp.where(ending, self.log_stay[:, -1], -1))
+        rows = lax.scan(younger, oldest, self.log_stay.T, reverse=True)[1].T
+        endless = row_sum(jnp.where(ending[None], 0, fold_sum(weights))) > 0
+        return jnp.where(endless, jnp.inf, row_sum(fold_sum(weights * rows[None])))
+
+    def quantile(self, weights: Array, level: Float[Array, " #B"]) -> Float[Array, " B"]:
+        """By bisection, below Markov's bound."""
+
+        def halve(bounds: tuple[Array, Array]) -> tuple[Array, Array]:
+            low, high = bounds
+            middle = (low + high) // 2
+            enough = row_sum(self.outlasts(weights, middle[:, None])) <= 1 - level
+            return jnp.where(enough, low, jnp.minimum(middle + 1, high)), jnp.where(enough, middle, high)
+
+        high = jnp.fmin(self.mean(weights) / (1 - level) + 1, _ENDLESS).astype(jnp.int32)
+        rows, _ = lax.while_loop(lambda bounds: (bounds[0] < bounds[1]).any(), halve, (0 * high, high))
+        return jnp.where(rows == _ENDLESS, jnp.inf, rows.astype(weights.dtype))
+
+
+class Remaining(NamedTuple):
+    """How many more rows the spell lasts. That is zero on its last row, and infinite if it never ends."""
+
+    mean: Float[Array, " T"]
+    quantiles: Float[Array, "T Q"]
+    probs: Float[Array, "T R"]  # of 0, 1, ..., R - 1 more rows
+
+
+def staying(spells: Spells, states: Float[Array, "B K D"], rows: Rows) -> Float[Array, "B K D"]:
+    """The weights that `Wait` takes."""
+    return row_sum(jax.vmap(lambda *row: _move(spells, *row).stays)(states, rows), axis=1)
+
+
+def _remaining(
+    steps: int, arithmetic: Arithmetic, spells: Spells, log_levels: Array | None, levels: Array
+) -> tuple[Summary, Remaining]:
+    recursion, wait = forward.prepare(spells, arithmetic), Wait.of(spells.log_moves, log_levels)
+    blocks = jax.tree.map(recursion.to_blocks, spells.rows)
+    to_oldest = jnp.maximum(spells.ages - 2 - jnp.arange(spells.ages, dtype=jnp.int32), 0)[None]
+
+    def visit(doubt: Array, number: Array, block: Block) -> tuple[Array, Remaining]:
+        weights = staying(spells, block.filtered(arithmetic), jax.tree.map(lambda x: x[number], blocks))
+        quantiles = lax.map(lambda level: wait.quantile(lax.stop_gradient(weights), level[None]), levels)
+        more = jnp.arange(steps, dtype=jnp.int32)[:, None, None]
+        longer = lax.map(lambda more: row_sum(wait.outlasts(weights, more)), more)
+        probs = jnp.maximum(-jnp.diff(longer, axis=0, prepend=1), 0)
+        lumped = jnp.where(
+            block.rows.valid, row_sum(wait.outlasts(weights, to_oldest) * spells.drift[None]), 0
+        )
+        return jnp.maximum(doubt, lumped.max()), Remaining(wait.mean(weights), quantiles.T, probs.T)
+
+    summary, doubt, result = forward.run_forward(spells, recursion, visit, jnp.zeros((), levels.dtype))
+    doubt = summary.doubt + lax.stop_gradient(doubt)
+    return summary._replace(doubt=doubt), jax.tree.map(recursion.to_rows, result)
+
+
+def remaining(
+    spells: Spells, log_levels: Float[Array, "Z K"] | None, levels: Float[Array, " Q"], steps: int
+) -> tuple[Summary, Remaining]:
+    return in_either_arithmetic(functools.partial(_remaining, steps))(spells, log_levels, levels)
