@@ -97,6 +97,6 @@ def particle_filter(
     filter: AbstractFilter = DEFAULT_FILTER,
     kept: Path | None = None,
 ) -> Estimate:
-    """The log of an unbiased estimate of p(series), and a path. With `kept`, a particle Gibbs update of it."""
+    """The log of an unbiased estimate of p(series), and a path. Given `kept`, particle Gibbs updates it."""
     total, path = filter(to_spells(model, series, uncapped_ages(model, len(series.valid))), key, kept)
     return Estimate(total + series.row_log_jacobian.sum(), path)

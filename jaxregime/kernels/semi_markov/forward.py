@@ -9,8 +9,17 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from jaxregime.kernels.arithmetic import finite_log, fold_sum, is_log_zero, row_max, safe_divide, safe_log
-from jaxregime.kernels.execution import single_kernel, stored
+from jaxregime.kernels.arithmetic import (
+    finite_log,
+    fold_sum,
+    is_log_zero,
+    long_sum,
+    row_max,
+    row_sum,
+    safe_divide,
+    safe_log,
+)
+from jaxregime.kernels.execution import single_kernel
 from jaxregime.kernels.semi_markov.spells import Moves, Rows, Spells, chosen
 
 _CELLS_IN_BLOCK = 2**19
@@ -121,9 +130,9 @@ def flows(arithmetic: Arithmetic, moves: Moves, predicted: Array, factor: Array,
     return Flows(stays, times(leaving, factor[..., None]), exits, jumps, following)
 
 
-def _weigh(arithmetic: Arithmetic, predicted: Array, emission: Array) -> tuple[Array, Array, Array]:
+def _weigh(arithmetic: Arithmetic, by_regime: Array, emission: Array) -> tuple[Array, Array, Array]:
     """The factor that makes each regime's prediction filtered, each regime's weight, and their total."""
-    joint = arithmetic.times(arithmetic.total(predicted), emission)
+    joint = arithmetic.times(by_regime, emission)
     mass = arithmetic.total(joint)
     return arithmetic.times(emission, arithmetic.inverse(mass)[..., None]), joint, mass
 
@@ -136,6 +145,8 @@ class Block(NamedTuple):
     factor: Float[Array, "B K"]
     regimes: Float[Array, "B K"]  # filtered, as plain probabilities
     mass: Float[Array, " B"]
+    exits: Float[Array, "B K"]  # the filtered weight that leaves each regime
+    oldest_exits: Float[Array, "B K"]  # the part of it from the lumped age
 
     def filtered(self, arithmetic: Arithmetic) -> Float[Array, "B K D"]:
         weights = arithmetic.times(self.predicted, self.factor[..., None])
@@ -146,17 +157,21 @@ def advance(recursion: Recursion, predicted: Float[Array, "K D"], rows: Rows) ->
     """Run over one block. The first result is the prediction for the row after it."""
     arithmetic = recursion.arithmetic
 
-    def loop(predicted: Array, initial: Array, moves: Moves, rows: Rows) -> tuple[Array, Array]:
-        def step(predicted: Array, row: Rows) -> tuple[Array, Array]:
-            factor, *_ = _weigh(arithmetic, predicted, row.emission)
-            following = flows(arithmetic, moves, predicted, factor, row).following
-            return jnp.where(row.end, initial, following), predicted
+    def loop(predicted: Array, initial: Array, moves: Moves, rows: Rows) -> tuple[Array, tuple]:
+        def step(predicted: Array, row: Rows) -> tuple[Array, tuple]:
+            by_regime = arithmetic.total(predicted)
+            moved = flows(arithmetic, moves, predicted, _weigh(arithmetic, by_regime, row.emission)[0], row)
+            exits = (arithmetic.total(moved.exits.T), arithmetic.total(moved.leaves[..., -1].T))
+            return jnp.where(row.end, initial, moved.following), (predicted, jnp.stack([by_regime, *exits]))
 
         return lax.scan(step, predicted, rows)
 
-    beyond, predictions = recursion.run(loop, predicted, recursion.initial, recursion.moves, rows)
-    factor, joint, mass = map(stored, _weigh(arithmetic, predictions, rows.emission))
-    return beyond, Block(rows, predictions, factor, arithmetic.share(joint, mass[:, None]), mass)
+    beyond, (predictions, totals) = recursion.run(loop, predicted, recursion.initial, recursion.moves, rows)
+    by_regime, exits, oldest = jnp.unstack(totals, axis=1)
+    factor, joint, mass = _weigh(arithmetic, by_regime, rows.emission)
+    return beyond, Block(
+        rows, predictions, factor, arithmetic.share(joint, mass[:, None]), mass, exits, oldest
+    )
 
 
 def _underflow_was_harmless(recursion: Recursion, factor: Array, mass: Array, outflow: Array) -> Array:
@@ -181,29 +196,26 @@ def run_forward(
 ) -> tuple[Summary, Any, Any]:
     """Filter. `visit(memory, the block's number, block)` gives a new memory, and a result to be stacked."""
     arithmetic = recursion.arithmetic
-    # Z scales all ages' hazards about alike, so one level stands for them all.
-    leave, ending = recursion.moves.leave[0], (spells.log_moves.leave[0] > -jnp.inf).any(axis=1)
 
     def in_block(carry: tuple[Array, Any], given: tuple[Array, Rows]) -> tuple[tuple, tuple]:
         beyond, block = advance(recursion, carry[0], given[1])
-        exits = stored(arithmetic.total(arithmetic.times(block.predicted, leave[None])))
-        oldest = arithmetic.share(arithmetic.times(block.predicted[..., -1], leave[None, :, -1]), exits)
-        counted = block.rows.valid[:, None] & (arithmetic.to_log(exits) > -jnp.inf)
         memory, result = visit(carry[1], given[0], block)
-        by_row = (block.mass, block.regimes, block.factor, exits)
-        return (beyond, memory), (by_row, jnp.where(counted, oldest, 0).sum(axis=0), result)
+        return (beyond, memory), (block[2:], result)
 
     numbered = (jnp.arange(len(recursion.blocks.valid)), recursion.blocks)
-    (_, memory), (by_row, oldest, results) = lax.scan(in_block, (recursion.initial, memory), numbered)
-    mass, filtered, factor, exits = map(recursion.to_rows, by_row)
+    (_, memory), (by_row, results) = lax.scan(in_block, (recursion.initial, memory), numbered)
+    factor, filtered, mass, exits, oldest_exits = map(recursion.to_rows, by_row)
     trusted = jnp.array(True)
     if arithmetic is SCALED:
-        outflow = jnp.where(
-            ending[None], exits * factor, jnp.where(_possible(spells)[None], filtered, jnp.inf)
-        )
+        ending = (spells.log_moves.leave > -jnp.inf).any(axis=(0, 2))
+        outflow = jnp.where(ending[None], exits, jnp.where(_possible(spells)[None], filtered, jnp.inf))
         trusted = _underflow_was_harmless(recursion, factor, mass, outflow)
     log_predictive = jnp.where(spells.valid, arithmetic.to_log(mass) + recursion.shift, 0)
-    doubt = lax.stop_gradient(jnp.sum(oldest.sum(axis=0) * spells.drift))
+    # Whatever follows an exit is in doubt by the lumped age's share of it, however unlikely the exit is now.
+    counted = spells.valid[:, None] & (arithmetic.to_log(exits) > -jnp.inf)
+    doubt = lax.stop_gradient(
+        row_sum(long_sum(jnp.where(counted, arithmetic.share(oldest_exits, exits), 0).T) * spells.drift)
+    )
     return (
         Summary(jnp.where(is_log_zero(log_predictive), -jnp.inf, log_predictive), filtered, doubt, trusted),
         memory,
