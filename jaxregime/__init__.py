@@ -1,5 +1,8 @@
 """Find regimes in time series."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from jaxregime.kernels.forward_backward import forward_backward
 from jaxregime.kernels.particles.bootstrap import BootstrapFilter
 from jaxregime.kernels.particles.discrete import DiscreteFilter
@@ -30,8 +33,13 @@ from jaxregime.parts.prior import Prior
 from jaxregime.parts.transitions import ConstantTransition, DrivenTransition
 from jaxregime.studies.indicators import INDICATOR_CUTS, indicators, macd, rsi
 from jaxregime.tables.fitting import fit, fit_many
-from jaxregime.tables.result import Fit, load
+from jaxregime.tables.posterior import Posterior, load
+from jaxregime.tables.result import Fit
 from jaxregime.tables.specs import gbn_hmm, hmm, hsmm, multi_hmm, sdo_hmm
+
+if TYPE_CHECKING:
+    from jaxregime import bayes
+    from jaxregime.tables.sampling import posterior
 
 __all__ = [
     "INDICATOR_CUTS",
@@ -50,12 +58,14 @@ __all__ = [
     "NegativeBinomial",
     "Network",
     "Poisson",
+    "Posterior",
     "Prior",
     "Product",
     "RegimeModel",
     "StationaryStart",
     "Status",
     "ages_bind",
+    "bayes",
     "draw_start",
     "em",
     "filter_regimes",
@@ -73,6 +83,7 @@ __all__ = [
     "make_series",
     "multi_hmm",
     "particle_filter",
+    "posterior",
     "remaining_duration",
     "rsi",
     "sample_path",
@@ -81,3 +92,12 @@ __all__ = [
     "smooth_regimes",
     "viterbi",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """numpyro is slow to import, so only those who sample wait for it."""
+    if name == "bayes":
+        return importlib.import_module("jaxregime.bayes")
+    if name == "posterior":
+        return importlib.import_module("jaxregime.tables.sampling").posterior
+    raise AttributeError(f"module 'jaxregime' has no attribute {name!r}")

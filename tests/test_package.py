@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 from jaxregime.cli import app
 
 ROOT = Path(__file__).parents[1]
-LAYERS = ["kernels", "graphs", "parts", "model", "learn", "tables", "studies", "cli"]
+LAYERS = ["kernels", "graphs", "parts", "model", "learn", "bayes", "tables", "studies", "cli"]
 
 
 def test_each_layer_imports_only_from_those_above_it():
@@ -27,7 +27,7 @@ def test_each_layer_imports_only_from_those_above_it():
 
 def test_importing_changes_no_setting():
     code = (
-        "import os, jax; before = dict(jax.config.values), dict(os.environ); import jaxregime; "
+        "import os, jax; before = dict(jax.config.values), dict(os.environ); import jaxregime.bayes; "
         "assert all(jax.config.values[k] == v for k, v in before[0].items()); "
         "assert dict(os.environ) == before[1]"
     )

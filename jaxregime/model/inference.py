@@ -13,7 +13,7 @@ from jaxregime.kernels.chain import Filtered, Smoothed
 from jaxregime.kernels.particles.base import AbstractFilter, Estimate
 from jaxregime.kernels.particles.discrete import DiscreteFilter
 from jaxregime.kernels.semi_markov.ahead import Remaining
-from jaxregime.kernels.semi_markov.spells import Path
+from jaxregime.kernels.semi_markov.spells import Path, log_joint
 from jaxregime.model import markov, semi_markov
 from jaxregime.model.ages import MOST_AGES, over_enough_ages, uncapped_ages
 from jaxregime.model.regime_model import RegimeModel
@@ -63,16 +63,11 @@ def viterbi(model: RegimeModel, series: Series) -> Int[Array, " T"]:
     return _with_ages(semi_markov.viterbi, model, series)[0]
 
 
-def sample_spells(model: RegimeModel, series: Series, key: PRNGKeyArray) -> Path:
-    """A path of regimes and ages drawn from their posterior."""
-    return _with_ages(semi_markov.sample_path, model, series, key)[0]
-
-
 def sample_path(model: RegimeModel, series: Series, key: PRNGKeyArray) -> Int[Array, " T"]:
     """A path of regimes drawn from their posterior."""
     if model.duration is None:
         return markov.sample_path(model, series, key)
-    return sample_spells(model, series, key).regimes
+    return _with_ages(semi_markov.sample_path, model, series, key)[0].regimes
 
 
 def remaining_duration(
@@ -87,6 +82,13 @@ def remaining_duration(
         raise ValueError(f"quantiles must be a list of numbers between 0 and 1; got {quantiles!r}.")
     function = functools.partial(semi_markov.remaining_duration, model, series, jnp.asarray(levels), steps)
     return over_enough_ages(function, model, len(series.valid) + 4 * MOST_AGES)[0]
+
+
+@jax.jit
+def path_log_density(model: RegimeModel, series: Series, path: Path) -> Float[Array, ""]:
+    """log p(path, series)."""
+    spells = to_spells(model, series, uncapped_ages(model, len(series.valid)))
+    return log_joint(spells, path) + series.row_log_jacobian.sum()
 
 
 @jax.jit

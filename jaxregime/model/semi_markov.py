@@ -88,6 +88,14 @@ def remaining_duration(
     ), summary.doubt
 
 
+def remaining_on_path(
+    model: RegimeModel, series: Series, path: Path, key: PRNGKeyArray, ages: int
+) -> Float[Array, " T"]:
+    """The rows that each row's spell has left. How a series' last spell goes on is drawn from its law."""
+    lumped_first = model.duration is not None and model.duration.censored and model.duration.shifts is None
+    return ahead.remaining_on_path(to_spells(model, series, ages), log_levels(model), path, key, lumped_first)
+
+
 @_compiled
 def spell_lengths(model: RegimeModel, quantiles: Float[Array, " Q"], ages: int) -> Float[Array, "K 1+Q"]:
     """The mean and the quantiles of each regime's duration, under the Z that it emits."""

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -207,7 +207,7 @@ class Fit:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the fit to exactly this path. An interrupted save leaves the old file whole."""
-        saving.write(path, {field.name: getattr(self, field.name) for field in fields(self)})
+        saving.write(path, vars(self))
 
     @property
     def _labels(self) -> pd.Index:
@@ -223,8 +223,3 @@ def _refuse_impossible(rows: Rows, impossible: np.ndarray) -> None:
     if impossible.any():
         row = rows.describe(int(impossible.argmax()))
         raise ValueError(f"The model gives {row} a probability of zero, so it has no regime.")
-
-
-def load(path: str | os.PathLike[str]) -> Fit:
-    """Open a fit that `Fit.save` wrote."""
-    return saving.read(path, Fit)

@@ -52,6 +52,19 @@ _CLASSES = {
 Loaded = TypeVar("Loaded")
 
 
+def _labels(index: pd.Index) -> Any:
+    if isinstance(index, pd.DatetimeIndex | pd.PeriodIndex):
+        return index.asi8
+    plain = isinstance(index.dtype, np.dtype) and index.dtype.kind != "O"
+    return index.to_numpy() if plain else index.tolist()
+
+
+def _index(labels: Any, dtype: str, name: Any) -> pd.Index:
+    if dtype.startswith("period"):
+        return pd.PeriodIndex.from_ordinals(labels, freq=pd.PeriodDtype(dtype).freq, name=name)
+    return pd.Index(labels, dtype=dtype, name=name, tupleize_cols=False)
+
+
 def _describe(value: Any, name: str, arrays: dict[str, np.ndarray]) -> Any:
     """`value` as JSON. Its arrays go into `arrays`, under names that start with `name`."""
 
@@ -70,7 +83,12 @@ def _describe(value: Any, name: str, arrays: dict[str, np.ndarray]) -> Any:
     if isinstance(value, Mapping):
         return {"mapping": _describe(list(value.items()), name, arrays)}
     if isinstance(value, pd.DataFrame):
-        return {"table": _describe(value.reset_index().to_dict("list"), name, arrays)}
+        cells = [_labels(pd.Index(column)) for _, column in value.items()]
+        return {"frame": _describe((value.index, value.columns, cells), name, arrays)}
+    if isinstance(value, pd.MultiIndex):
+        return {"levels": _describe([value.get_level_values(n) for n in range(value.nlevels)], name, arrays)}
+    if isinstance(value, pd.Index):
+        return {"index": _describe((_labels(value), str(value.dtype), value.name), name, arrays)}
     if isinstance(value, pd.Interval):
         return {"interval": _describe((value.left, value.right, value.closed), name, arrays)}
     if isinstance(value, datetime.date):
@@ -93,9 +111,13 @@ def _rebuild(described: Any, arrays: Mapping[str, np.ndarray]) -> Any:
             return arrays[name]
         case {"mapping": items}:
             return dict(_rebuild(items, arrays))
-        case {"table": columns}:
-            table = pd.DataFrame(_rebuild(columns, arrays))
-            return table.set_index(table.columns[0])
+        case {"frame": parts}:
+            index, columns, cells = _rebuild(parts, arrays)
+            return pd.DataFrame(dict(enumerate(cells)), index).set_axis(columns, axis=1)
+        case {"levels": levels}:
+            return pd.MultiIndex.from_arrays(_rebuild(levels, arrays))
+        case {"index": parts}:
+            return _index(*_rebuild(parts, arrays))
         case {"interval": ends}:
             return pd.Interval(*_rebuild(ends, arrays))
         case {"timestamp": text}:
@@ -120,6 +142,10 @@ def _migrate(described: Any, version: int) -> Any:
     if not isinstance(described, dict):
         return described
     described = {key: _migrate(value, version) for key, value in described.items()}
+    if version == 1 and "table" in described:  # a mapping from name to cells, with the index first
+        (name, labels), *columns = described["table"]["mapping"]
+        names, cells = map(list, zip(*columns, strict=True))
+        return {"frame": [{"index": [labels, "int64", name]}, {"index": [names, "str", None]}, cells]}
     for later in range(version + 1, FORMAT_VERSION + 1):
         if added := _ADDED_FIELDS[later].get(described.get("class", "")):
             described["fields"] |= added

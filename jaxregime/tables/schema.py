@@ -36,6 +36,11 @@ class Schema:
         """In the order of `Series.levels`."""
         return [column for column in self.columns if isinstance(column, CategoricalColumn)]
 
+    @property
+    def units(self) -> tuple[np.ndarray, np.ndarray]:
+        """The shift and the scale that undo the standardising."""
+        return np.array([c.mean for c in self.continuous]), np.array([c.sd for c in self.continuous])
+
     def free_name(self, name: str) -> str:
         """A name for a column of ours that none of the user's has."""
         return self.free_name(name + "_") if name in [*self.names, self.sequence] else name

@@ -9,13 +9,13 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from jaxregime.kernels.arithmetic import fold_sum, log_sum_exp, normalise, row_sum, take_rows
+from jaxregime.kernels.arithmetic import finite_log, fold_sum, log_sum_exp, normalise, row_sum, take_rows
 from jaxregime.kernels.semi_markov import forward
 from jaxregime.kernels.semi_markov.forward import SCALED, Arithmetic, Block, Summary
 from jaxregime.kernels.semi_markov.smoothing import in_either_arithmetic
-from jaxregime.kernels.semi_markov.spells import Moves, Rows, Spells
+from jaxregime.kernels.semi_markov.spells import Moves, Path, Rows, Spells, log_moves_from
 
 _ENDLESS = 2**30  # rows; a quantile beyond this is infinite
 
@@ -100,6 +100,39 @@ class Wait(NamedTuple):
         high = jnp.fmin(self.mean(weights) / (1 - level) + 1, _ENDLESS).astype(jnp.int32)
         rows, _ = lax.while_loop(lambda bounds: (bounds[0] < bounds[1]).any(), halve, (0 * high, high))
         return jnp.where(rows == _ENDLESS, jnp.inf, rows.astype(weights.dtype))
+
+    def draw(
+        self, regimes: Int[Array, " B"], ages: Int[Array, " B"], log_chance: Array
+    ) -> Float[Array, " B"]:
+        """The fewest stays, from these states, that together are no likelier than `log_chance`."""
+        oldest, own = self.log_stay.shape[1] - 1, jnp.arange(len(regimes))
+        reach = self._log_reach(jnp.arange(oldest + 1))
+        goal = self._log_reach(ages)[own, regimes] + log_chance
+        within = jax.vmap(jnp.searchsorted, (1, None))(-reach, -goal)[regimes, own]
+        beyond = oldest + jnp.ceil((reach[-1, regimes] - goal) / jnp.abs(self.log_stay[regimes, -1]))
+        return jnp.maximum(jnp.where(within > oldest, beyond, within) - ages, 0)
+
+
+def remaining_on_path(
+    spells: Spells, log_levels: Array | None, path: Path, key: PRNGKeyArray, ignore_first_age: bool
+) -> Float[Array, " T"]:
+    """With `ignore_first_age`, a spell that spans its series goes on as one of unknown age would."""
+    rows, wait, (regimes, ages) = spells.rows, Wait.of(spells.log_moves, log_levels), path
+    number = jnp.arange(len(regimes), dtype=jnp.int32)
+    log_stay = jax.vmap(functools.partial(log_moves_from, spells.log_moves))(rows, regimes, ages)[0]
+    if ignore_first_age:  # its age on the path may be a lumped one
+        at_least = lax.cumlogsumexp(finite_log(spells.log_initial), axis=1, reverse=True)
+        by_position = jnp.column_stack([jnp.clip(jnp.diff(at_least), -1e3, 0), wait.log_stay[:, -1]])
+        by_position = jnp.where(wait.log_stay[:, -1:] < 0, by_position, 0)
+        position = number - lax.cummax(jnp.where(rows.restart, number, 0))
+        first, wait = ages >= position, Wait(jnp.vstack([wait.log_stay, by_position]))
+        log_stay = jnp.where(first, by_position[regimes, jnp.minimum(position, spells.ages - 1)], log_stay)
+        regimes, ages = regimes + first * len(by_position), jnp.where(first, position, ages)
+    log_chance = -jax.random.exponential(key, number.shape, log_stay.dtype) - log_stay
+    more = jnp.where(rows.end & (log_chance < 0), wait.draw(regimes, ages + 1, log_chance), 0)
+    last = rows.end | (path.regimes != jnp.roll(path.regimes, -1))
+    ending = lax.cummin(jnp.where(last, number, len(number)), reverse=True)
+    return ending - number + more[ending]
 
 
 class Remaining(NamedTuple):

@@ -79,7 +79,7 @@ class Recursion(NamedTuple):
         return _cut(x, self.blocks.valid.shape, 0)
 
     def to_rows(self, x: Array) -> Array:
-        return x.reshape(-1, *x.shape[2:])[: len(self.shift)]
+        return lax.collapse(x, 0, 2)[: len(self.shift)]
 
     def run(self, loop: Callable[..., Any], start: Array, *arrays: Any) -> Any:
         if self.arithmetic is LOGS:

@@ -4,6 +4,7 @@ import abc
 from typing import NamedTuple, Self
 
 import equinox as eqx
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from jaxregime.parts.base import AbstractPart
@@ -58,6 +59,10 @@ class AbstractEmission(AbstractPart):
         self, series: Series, weights: Weights, prior: Prior, search: Bool[Array, ""] | bool
     ) -> Self:
         """The M-step. With `search`, a family that has a structure looks for a better one."""
+
+    def in_units(self, shift: Float[np.ndarray, " C"], scale: Float[np.ndarray, " C"]) -> Self:
+        """The emission of `shift + scale * column`, for each continuous column."""
+        return self
 
     def for_training(self, prior: Prior) -> Self:
         """The emission whose likelihood and prior term make up the objective."""

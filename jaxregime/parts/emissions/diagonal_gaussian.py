@@ -6,6 +6,7 @@ from typing import Self
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from jaxregime.kernels.arithmetic import long_sum, row_sum, safe_divide
@@ -77,6 +78,11 @@ class DiagonalGaussian(AbstractEmission):
     def log_prior(self, prior: Prior) -> Float[Array, ""]:
         ratio = prior.noise_variance[None] / self.variances
         return 0.5 * prior.variance * jnp.sum(jnp.log(ratio) - ratio + 1)
+
+    def in_units(self, shift: Float[np.ndarray, " C"], scale: Float[np.ndarray, " C"]) -> Self:
+        return self.replace(
+            means=shift[None] + scale[None] * self.means, variances=scale[None] ** 2 * self.variances
+        )
 
     def supports(self) -> Self:
         return self.replace(means=Real(), variances=Positive())

@@ -7,6 +7,7 @@ from typing import Any, Self
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.scipy.linalg import cho_solve, solve_triangular
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
@@ -139,6 +140,10 @@ class Gaussian(AbstractEmission):
         ratio = jax.vmap(_inverse_factor)(self.covariances) ** 2 * prior.noise_variance[None, None]
         log_determinant = jnp.log(jnp.diagonal(ratio, axis1=1, axis2=2)).sum()
         return 0.5 * prior.variance * (log_determinant - ratio.sum() + self.means.size)
+
+    def in_units(self, shift: Float[np.ndarray, " C"], scale: Float[np.ndarray, " C"]) -> Self:
+        covariances = np.outer(scale, scale)[None] * self.covariances
+        return self.replace(means=shift[None] + scale[None] * self.means, covariances=covariances)
 
     def supports(self) -> Self:
         return self.replace(means=Real(), covariances=Covariance())

@@ -75,6 +75,11 @@ class Product(AbstractEmission):
     def log_prior(self, prior: Prior) -> Float[Array, ""] | float:
         return sum(part.log_prior(prior.value_columns(block)) for part, block in self._blocks())
 
+    def in_units(self, shift: Float[np.ndarray, " C"], scale: Float[np.ndarray, " C"]) -> Self:
+        return self.replace(
+            parts=tuple(part.in_units(shift[block], scale[block]) for part, block in self._blocks())
+        )
+
     def supports(self) -> Self:
         return self.replace(parts=tuple(part.supports() for part in self.parts))
 

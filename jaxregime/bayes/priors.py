@@ -1,0 +1,192 @@
+"""A numpyro site for each parameter of a model, with a weak prior that follows from its support."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+from jax.typing import ArrayLike
+from jaxtyping import Array, Float, Int
+from numpyro import distributions as dist
+
+from jaxregime.kernels.arithmetic import contract
+from jaxregime.model.parameters import in_units, parameters, supports, with_parameters
+from jaxregime.model.regime_model import RegimeModel
+from jaxregime.parts import supports as kinds
+from jaxregime.parts.prior import DEFAULT_PRIOR
+from jaxregime.parts.series import Series
+
+_MEAN_SD = 5.0  # in standard deviations of the column
+_VARIANCE_FLOOR = 0.1  # the inverse gamma's scale, as a share of the noise variance
+
+
+class _Site(eqx.Module):
+    """A site that is the parameter itself. The subclasses hold a part or a function of it."""
+
+    name: str = eqx.field(static=True)
+    parameter: str = eqx.field(static=True)
+    prior: Any
+
+    def read(self, parameter: Array) -> Array:
+        return parameter
+
+    def write(self, parameter: Array, value: Array) -> Array:
+        return value
+
+
+class _Scores(_Site):
+    support: kinds.AbstractScored
+
+    def read(self, parameter: Array) -> Array:
+        return self.support.unconstrain(parameter)
+
+    def write(self, parameter: Array, value: Array) -> Array:
+        return self.support.constrain(value, parameter)
+
+
+class _Rows(_Site):
+    cells: Int[Array, "rows allowed"]
+
+    def read(self, parameter: Array) -> Array:
+        return parameter.ravel()[self.cells]
+
+    def write(self, parameter: Array, value: Array) -> Array:
+        return parameter.ravel().at[self.cells].set(value).reshape(parameter.shape)
+
+
+class _Variances(_Site):
+    def read(self, parameter: Array) -> Array:
+        return jnp.diagonal(parameter, axis1=1, axis2=2)
+
+    def write(self, parameter: Array, value: Array) -> Array:
+        stretch = jnp.sqrt(value / self.read(parameter))
+        return parameter * stretch[:, None] * stretch[..., None]
+
+
+class _Correlations(_Site):
+    def read(self, parameter: Array) -> Array:
+        factor = jnp.linalg.cholesky(parameter)
+        return factor / jnp.linalg.norm(factor, axis=-1, keepdims=True)
+
+    def write(self, parameter: Array, value: Array) -> Array:
+        return contract("kij,klj->kil", value, value)
+
+
+def _default_sites(
+    name: str, support: kinds.AbstractSupport, value: Any, centre: Any, scale: Any, noise: Any
+) -> Iterator[_Site]:
+    """`centre` and `scale` are what a standardised 0 and 1 are in the parameter's units, and `noise` too."""
+    match support:
+        case kinds.AbstractScored():
+            shape = jax.eval_shape(support.unconstrain, value).shape
+            yield _Scores(f"{name}_scores", name, dist.Normal(np.zeros(shape, value.dtype), 1.0), support)
+        case kinds.Real():
+            yield _Site(name, name, dist.Normal(centre, _MEAN_SD * scale))
+        case kinds.Positive():
+            yield _Site(name, name, dist.InverseGamma(1.0, _VARIANCE_FLOOR * noise))
+        case kinds.Covariance():
+            if (columns := value.shape[-1]) > 1:
+                lkj = dist.LKJCholesky(columns, np.ones(len(value), value.dtype))
+                yield _Correlations(f"{name}_correlation_factor", name, lkj)
+            floor = _VARIANCE_FLOOR * np.diagonal(noise, axis1=1, axis2=2)
+            yield _Variances(f"{name}_diagonal", name, dist.InverseGamma(1.0, floor))
+        case kinds.Simplex():
+            allowed = np.asarray(support.allowed).reshape(-1, value.shape[-1])
+            sizes = [size for size in np.unique(allowed.sum(axis=1)) if size > 1]
+            for size in sizes:
+                cells: Any = np.flatnonzero(allowed & (allowed.sum(axis=1) == size)[:, None]).reshape(
+                    -1, size
+                )
+                flat = dist.Dirichlet(np.ones(cells.shape, value.dtype))
+                yield _Rows(name if len(sizes) == 1 else f"{name}_of_{size}", name, flat, cells)
+
+
+def _replaced(site: _Site, prior: Any, value: Any, shift: Any, stretch: Any) -> _Site:
+    """The site with the user's prior, which is for `shift + stretch * parameter`."""
+    if isinstance(site, _Scores):
+        site = _Site(site.parameter, site.parameter, dist.Normal(np.zeros_like(value), 1.0))
+    shape = site.prior.shape()
+    try:
+        prior = prior.expand(shape[: len(shape) - prior.event_dim])
+        if prior.shape() != shape:
+            raise ValueError
+    except (AttributeError, ValueError) as error:
+        raise ValueError(
+            f"The prior for {site.name!r} must be a numpyro distribution of shape {shape}."
+        ) from error
+    if not isinstance(site, _Rows | _Correlations) and (np.any(shift != 0) or np.any(stretch != 1)):
+        shift, stretch = site.read(shift), site.read(stretch)
+        back = dist.transforms.AffineTransform(-shift / stretch, 1 / stretch, domain=prior.support)
+        prior = dist.TransformedDistribution(prior, back)
+    return eqx.tree_at(lambda site: site.prior, site, prior)
+
+
+def _moments(series: Series) -> tuple[np.ndarray, np.ndarray]:
+    values = np.ma.masked_array(series.values, ~np.asarray(series.observed & series.valid[:, None]))
+    return values.mean(axis=0).filled(0), np.ma.masked_equal(values.std(axis=0), 0).filled(1)
+
+
+class ModelPrior(eqx.Module):
+    """Priors for every parameter of `template`, scaled to `series`. Graphs and zeros stay as they are.
+
+    `replace` maps a parameter's name to a numpyro distribution. `units` are a shift and a scale for each
+    continuous column, if those distributions are for other units than the model's.
+    """
+
+    template: RegimeModel
+    sites: tuple[_Site, ...]
+
+    def __init__(
+        self,
+        template: RegimeModel,
+        series: Series,
+        replace: Mapping[str, Any] | None = None,
+        units: tuple[ArrayLike, ArrayLike] | None = None,
+    ):
+        values, replace = parameters(template), dict(replace or {})
+        mean, sd = _moments(series)
+
+        def converted(fill: float, shift: Any, scale: Any) -> dict[str, Any]:
+            filled = with_parameters(
+                template, {name: np.full(x.shape, fill, x.dtype) for name, x in values.items()}
+            )
+            result = parameters(in_units(filled, np.asarray(shift), np.asarray(scale)))
+            return {name: np.asarray(x, values[name].dtype) for name, x in result.items()}
+
+        noise = jax.jit(DEFAULT_PRIOR.scaled_to)(series).scale
+        scales = (converted(0, mean, sd), converted(1, 0 * mean, sd), converted(1, 0 * mean, noise))
+        shift, scale = units or (0 * mean, 0 * sd + 1)
+        users = (converted(0, shift, scale), converted(1, 0 * mean, scale))
+        sites, names = [], []
+        for name, support in supports(template).items():
+            for site in _default_sites(name, support, values[name], *(each[name] for each in scales)):
+                names.append(name if isinstance(site, _Scores) else site.name)
+                if names[-1] in replace:
+                    site = _replaced(site, replace[names[-1]], values[name], *(each[name] for each in users))
+                sites.append(site)
+        if unknown := [name for name in replace if name not in names]:
+            raise ValueError(
+                f"There is no prior for {unknown[0]!r} to replace. There are {', '.join(names)}."
+            )
+        self.template, self.sites = with_parameters(template, values), tuple(sites)
+
+    def model(self, draws: Mapping[str, Array]) -> RegimeModel:
+        """The model for one draw of the sites."""
+        values = {name: jnp.asarray(value) for name, value in parameters(self.template).items()}
+        for site in self.sites:
+            values[site.parameter] = site.write(values[site.parameter], draws[site.name])
+        return with_parameters(self.template, values)
+
+    def sample(self) -> RegimeModel:
+        """Declare the sites, within a numpyro model."""
+        return self.model(
+            {site.name: numpyro.sample(site.name, site.prior.to_event()) for site in self.sites}
+        )
+
+    def values(self) -> dict[str, Float[Array, "..."]]:
+        """The template's own value at each site, as `init_to_value` takes them."""
+        values = parameters(self.template)
+        return {site.name: site.read(jnp.asarray(values[site.parameter])) for site in self.sites}

@@ -1,0 +1,147 @@
+"""A posterior distribution, with the user's labels."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+import pandas as pd
+from scipy.special import logsumexp
+
+from jaxregime.learn.batches import run_all
+from jaxregime.model import forecasting, inference
+from jaxregime.model.parameters import in_units, parameters, with_parameters
+from jaxregime.model.regime_model import RegimeModel
+from jaxregime.parts.series import Series
+from jaxregime.tables import saving
+from jaxregime.tables.frames import forecast_frame
+from jaxregime.tables.result import Fit
+from jaxregime.tables.rows import Data, Rows
+from jaxregime.tables.specs import check_count
+
+MOST_R_HAT = 1.01
+FEWEST_EFFECTIVE_DRAWS = 400
+PREDICTIVE_DRAWS = 200
+_MOST_SHOWN = 60
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Posterior:
+    """What `posterior` returns. Regimes are numbered as in `fit`, from which the chains started."""
+
+    fit: Fit
+    sampler: str  # a description
+    standardised: dict[str, np.ndarray]  # `draws`, for the columns as `fit.model` has them
+    estimates: pd.DataFrame  # each number's mean, sd, quantiles, R-hat and effective sample size
+    divergences: int
+    regime_probabilities: pd.DataFrame  # smoothed: each row's, given all rows
+    remaining_duration: pd.DataFrame  # smoothed: the mean and the quantiles of the rows that a spell has left
+
+    @property
+    def draws(self) -> dict[str, np.ndarray]:
+        """Each parameter as [chain, draw, ...], in the user's units."""
+        return in_users_units(self.fit, self.standardised)
+
+    @property
+    def regime_count(self) -> pd.Series:
+        return pd.Series([1.0], pd.Index([self.fit.regimes], name="regimes"), name="probability")
+
+    @property
+    def cautions(self) -> list[str]:
+        """Reasons not to trust the draws."""
+        r_hat, effective = self.estimates["r_hat"].fillna(np.inf), self.estimates["ess"].fillna(0)
+        found = {
+            f"The chains disagree: R-hat is {r_hat.max():.3f} for {r_hat.idxmax()}, and should be "
+            f"at most {MOST_R_HAT}. Raise warmup and draws, or try fewer regimes.": r_hat.max() > MOST_R_HAT,
+            f"The draws of {effective.idxmin()} are worth {effective.min():.0f} independent ones, and "
+            f"should be worth {FEWEST_EFFECTIVE_DRAWS}. Raise draws.": effective.min()
+            < FEWEST_EFFECTIVE_DRAWS,
+            f"{self.divergences} draws diverged, so part of the posterior may be missed. "
+            "Try fewer regimes or firmer priors.": self.divergences > 0,
+        }
+        return [text for text, applies in found.items() if applies]
+
+    def summary(self) -> str:
+        rows = self.regime_probabilities
+        last = self.remaining_duration.iloc[-1]
+        today = ", ".join(f"regime {regime} {share:.3f}" for regime, share in rows.iloc[-1].items())
+        sections = [
+            f"Posterior of a {self.fit.spec.name} with {self.fit.regimes} "
+            f"regime{'s' * (self.fit.regimes > 1)} on {len(rows):,} rows\n{self.sampler}",
+            self.estimates.to_string(
+                float_format="{:.4g}".format,
+                formatters={"r_hat": "{:.3f}".format, "ess": "{:.0f}".format},
+                max_rows=_MOST_SHOWN,
+            ),
+            f"At the last row: {today}\nRows that its spell has left: median {last['50%']:.0f}, "
+            f"80% between {last['10%']:.0f} and {last['90%']:.0f}\n"
+            "regime_probabilities and remaining_duration are smoothed: earlier rows look ahead.",
+        ]
+        return "\n\n".join(sections + ["\n".join(["Cautions", *self.cautions])] * bool(self.cautions))
+
+    def __repr__(self) -> str:
+        return f"<Posterior: {self.fit.spec.name}, {self.fit.regimes} regimes; {self.sampler}>"
+
+    def forecast(self, data: Data, steps: int = 1, draws: int = PREDICTIVE_DRAWS) -> pd.DataFrame:
+        """`Fit.forecast`, averaged over this many draws of the parameters."""
+        steps = check_count("steps", steps, most=10**6)
+        rows = self.fit.schema.arrange(data)
+        ends = np.flatnonzero(np.roll(rows.first, -1))
+        each = self._over_draws(lambda *given: forecasting.forecast(*given, steps, ends), rows, draws)
+        if np.isnan(each.regimes).any():
+            self.fit.filter(data)  # names the row
+        mixed = jax.tree.map(lambda x: x.mean(axis=0), each)
+        if each.means is not None:
+            mixed = mixed._replace(variances=mixed.variances + each.means.var(axis=0))
+        return forecast_frame(self.fit.schema, rows, mixed)
+
+    def log_predictive(self, data: Data, draws: int = PREDICTIVE_DRAWS) -> pd.Series:
+        """log p(row | earlier rows), averaged over draws. New rows do not update the parameters."""
+        rows = self.fit.schema.arrange(data)
+        each = self._over_draws(lambda *given: inference.filter_regimes(*given).log_predictive, rows, draws)
+        scores = logsumexp(each[:, : len(rows.first)], axis=0) - np.log(len(each))
+        return pd.Series(scores, rows.frame.index, name="log_predictive")
+
+    def to_arviz(self) -> Any:
+        """The draws as arviz holds them. It needs the `arviz` extra."""
+        import arviz
+
+        if int(arviz.__version__.split(".")[0]) < 1:
+            return arviz.from_dict(posterior=self.draws)
+        return arviz.from_dict({"posterior": self.draws})
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the posterior to exactly this path. An interrupted save leaves the old file whole."""
+        saving.write(path, vars(self) | {"fit": vars(self.fit)})
+
+    def _over_draws(self, function: Callable[[RegimeModel, Series], Any], rows: Rows, draws: int) -> Any:
+        flat = {name: x.reshape(-1, *x.shape[2:]) for name, x in self.standardised.items()}
+        total = len(next(iter(flat.values())))
+        spread = np.linspace(0, total - 1, min(check_count("draws", draws), total)).astype(int)
+        with jax.enable_x64(True):
+            template = self.fit.parameters
+            series = jax.device_put(self.fit.schema.encode(rows, template))
+            models = [(with_parameters(template, {name: x[i] for name, x in flat.items()}),) for i in spread]
+            return jax.tree.map(
+                lambda *x: np.stack(x), *run_all(lambda model: function(model, series), models)
+            )
+
+
+def in_users_units(fit: Fit, standardised: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    def convert(values: dict) -> dict:
+        return parameters(in_units(with_parameters(fit.parameters, values), *fit.schema.units))
+
+    with jax.enable_x64(True):
+        converted = jax.vmap(jax.vmap(convert))(standardised)
+        return {name: np.array(converted[name]) for name in parameters(fit.parameters)}
+
+
+def _rebuild(**contents: Any) -> Fit | Posterior:
+    return Posterior(**contents | {"fit": Fit(**contents["fit"])}) if "fit" in contents else Fit(**contents)
+
+
+def load(path: str | os.PathLike[str]) -> Any:
+    """Open a `Fit` or a `Posterior` that `save` wrote."""
+    return saving.read(path, _rebuild)

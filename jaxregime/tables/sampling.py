@@ -1,0 +1,192 @@
+"""From a user's data and a spec to a `Posterior`."""
+
+import contextlib
+import os
+import warnings
+from collections.abc import Hashable, Mapping
+from typing import Any, get_args
+
+import jax
+import numpy as np
+import pandas as pd
+from tqdm import tqdm
+
+from jaxregime.bayes import chains as running
+from jaxregime.bayes import review
+from jaxregime.bayes.chains import Draws, Method, Sampler, Target
+from jaxregime.bayes.priors import ModelPrior
+from jaxregime.kernels.particles.base import AbstractFilter
+from jaxregime.kernels.particles.bootstrap import BootstrapFilter
+from jaxregime.kernels.particles.discrete import DiscreteFilter
+from jaxregime.model.ages import first_ages, fixed_ages, law_ages
+from jaxregime.model.inference import QUANTILES, smooth_regimes
+from jaxregime.model.parameters import supports
+from jaxregime.parts.supports import Covariance, Simplex, count_parameters
+from jaxregime.tables.checkpoint import Checkpoint
+from jaxregime.tables.fitting import fit
+from jaxregime.tables.frames import quantile_names
+from jaxregime.tables.posterior import Posterior, in_users_units
+from jaxregime.tables.result import Fit
+from jaxregime.tables.rows import Data
+from jaxregime.tables.specs import Spec, check_count
+
+MOST_PMMH_PARAMETERS = 16  # by default; beyond it gradients pay
+_FILTERS = {"discrete": DiscreteFilter(), "bootstrap": BootstrapFilter()}
+_MOST_PATH_CELLS, _FEWEST_PATHS = 2 * 10**7, 200
+
+
+def _sampler(
+    start: Fit, target: Target, method: Method | None, filter: Any, warmup: int, seed: int
+) -> Sampler:
+    model, size = start.parameters, int(jax.jit(count_parameters)(start.parameters))
+    if method is None:
+        method = "pmmh" if not fixed_ages(model) and size <= MOST_PMMH_PARAMETERS else "nuts"
+    steps = {"pmmh": -(-size // 2), "gibbs": 1, "nuts": 1}[method]
+    ages = first_ages(model, len(target.series.valid))
+    sampler = Sampler(method, _FILTERS.get(filter, filter), warmup, steps, ages, law_ages(model))
+    return (
+        running.with_enough_particles(target, sampler, seed)
+        if filter in _FILTERS and method != "nuts"
+        else sampler
+    )
+
+
+def _describe(sampler: Sampler, chains: int, draws: int) -> str:
+    name = {"pmmh": "PMMH", "gibbs": "Particle Gibbs", "nuts": "NUTS"}[sampler.method]
+    if sampler.method != "nuts":
+        name += f" with {type(sampler.filter).__name__}({sampler.filter.particles})"
+    return f"{name}, {chains} chain{'s' * (chains > 1)} of {draws:,} draws"
+
+
+def _is_shared(prior: Any, parameter_dimensions: int) -> bool:
+    """Whether a prior is the same for every regime."""
+    return all(
+        np.ptp(x) == 0 or (not prior.event_shape and np.ndim(x) < parameter_dimensions)
+        for x in jax.tree.leaves(prior)
+    )
+
+
+def _interchangeable(start: Fit, target: Target, priors: Mapping[str, Any]) -> np.ndarray:
+    """Which regimes may swap labels: none that the user told apart, and none whose networks differ."""
+    dimensions = {site.name: len(site.prior.shape()) for site in target.prior.sites}
+    named = not isinstance(start.spec.initial, str | None)
+    if named or not all(_is_shared(prior, dimensions[name]) for name, prior in priors.items()):
+        return np.eye(start.regimes, dtype=bool)
+    edges = [set(graph.edges) for graph in start.graphs]
+    return np.array([[one == other for other in edges] for one in edges])
+
+
+def _estimates(start: Fit, standardised: dict[str, np.ndarray]) -> pd.DataFrame:
+    """A row for each number that is free to vary."""
+    names, columns, kinds = [], [], supports(start.parameters)
+    for name, values in in_users_units(start, standardised).items():
+        free, support = np.ones(values.shape[2:], bool), kinds[name]
+        if isinstance(support, Simplex):
+            free = np.asarray(support.allowed)
+            free = free & (free.sum(axis=-1, keepdims=True) > 1)
+        free = np.tril(free) if isinstance(support, Covariance) else free
+        names += [f"{name}{cell.tolist()}" for cell in np.argwhere(free)]
+        columns.append(values[:, :, free])
+    values = np.concatenate(columns, axis=-1)
+    quantiles = np.quantile(values, QUANTILES, axis=(0, 1))
+    table = [values.mean(axis=(0, 1)), values.std(axis=(0, 1)), *quantiles, *review.diagnose(values)]
+    return pd.DataFrame(
+        np.column_stack(table), names, ["mean", "sd", *quantile_names(QUANTILES), "r_hat", "ess"]
+    )
+
+
+def _finish(
+    start: Fit, index: pd.Index, sampler: str, found: Draws, orders: np.ndarray, stride: int
+) -> Posterior:
+    standardised = review.reordered(start.parameters, found.parameters, orders)
+    labels = np.argsort(orders[:, ::stride]).reshape(-1, start.regimes).astype(np.uint8)
+    regimes, remaining = (np.reshape(x, (len(labels), -1))[:, : len(index)] for x in found[-2:])
+    regimes = np.take_along_axis(labels, regimes, axis=1)
+    probabilities = np.column_stack([(regimes == regime).mean(axis=0) for regime in range(start.regimes)])
+    waits = [
+        remaining.mean(axis=0, dtype=float),
+        *np.quantile(remaining, QUANTILES, axis=0, method="inverted_cdf"),
+    ]
+    return Posterior(
+        fit=start,
+        sampler=sampler,
+        standardised=standardised,
+        estimates=_estimates(start, standardised),
+        divergences=int(found.diverging.sum()),
+        regime_probabilities=pd.DataFrame(probabilities, index, pd.RangeIndex(start.regimes, name="regime")),
+        remaining_duration=pd.DataFrame(np.column_stack(waits), index, ["mean", *quantile_names(QUANTILES)]),
+    )
+
+
+def posterior(
+    data: Data,
+    spec: Spec,
+    *,
+    method: Method | None = None,
+    chains: int = 4,
+    warmup: int = 500,
+    draws: int = 1000,
+    seed: int = 0,
+    sequence: Hashable | None = None,
+    priors: Mapping[str, Any] | None = None,
+    filter: str | AbstractFilter = "discrete",
+    checkpoint: str | os.PathLike[str] | None = None,
+    progress: bool = True,
+) -> Posterior:
+    """Sample the parameters and the regimes. A `fit` first settles the number of regimes and the networks.
+
+    Args:
+        data: a DataFrame, a Series or an array, with a row per time step.
+        spec: from a builder, such as `hsmm`.
+        method: "pmmh", "nuts" or "gibbs". By default, the fastest for the model.
+        chains: how many.
+        warmup: the draws of each chain that tune the sampler, and are dropped.
+        draws: the draws of each chain that are kept.
+        seed: for the starts and the chains.
+        sequence: the column that separates the series.
+        priors: numpyro distributions, in the data's units, by the name of the parameter.
+        filter: "discrete" or "bootstrap", whose particles are then counted out by a pilot run, or a filter.
+        checkpoint: a file that keeps the chains' progress. The same call resumes from it.
+        progress: whether to show a bar on standard error.
+    """
+    if method not in (None, *get_args(Method)):
+        raise ValueError(f"method must be one of {', '.join(get_args(Method))}; got {method!r}.")
+    if not isinstance(filter, AbstractFilter) and filter not in _FILTERS:
+        raise ValueError(f"filter must be 'discrete', 'bootstrap' or such a filter; got {filter!r}.")
+    chains, warmup = (
+        check_count("chains", chains, most=4096),
+        check_count("warmup", warmup, least=0, most=10**7),
+    )
+    draws, priors = check_count("draws", draws, least=4, most=10**7), dict(priors or {})
+    start = fit(data, spec, sequence=sequence, seed=seed, progress=progress)
+    rows = start.schema.arrange(data)
+    paths = max(_MOST_PATH_CELLS // len(rows.first), _FEWEST_PATHS)
+    stride = -(-chains * draws // paths)
+
+    with jax.enable_x64(True):
+        series = start.schema.encode(rows, start.parameters)
+        prior = ModelPrior(start.parameters, series, priors, start.schema.units)
+        target = Target(prior, jax.device_put(series), smooth_regimes(start.parameters, series).smoothed)
+        sampler = _sampler(start, target, method, filter, warmup, seed)
+        settings: dict[str, Any] = {"chains": chains, "stride": stride, "seed": seed}
+        call = (
+            series,
+            priors,
+            repr((spec, sampler, settings, {name: type(p) for name, p in priors.items()})),
+        )
+        store = None if checkpoint is None else Checkpoint(checkpoint, call)
+        runs = running.run_chains(target, sampler, draws=draws, resume=store and store.read(), **settings)
+        with (
+            contextlib.closing(store.following(runs) if store else runs) as watched,
+            tqdm(
+                desc="Sampling", total=warmup + draws, disable=not progress, leave=False, unit="draw"
+            ) as bar,
+        ):
+            for run in watched:
+                bar.update(min(run.done, bar.total) - bar.n)
+        found = run.joined().pick(slice(draws), slice(-(-draws // stride)))
+        orders = review.match(found.overlap, _interchangeable(start, target, priors))
+        result = _finish(start, rows.frame.index, _describe(sampler, chains, draws), found, orders, stride)
+    for caution in result.cautions:
+        warnings.warn(caution, stacklevel=2)
+    return result
