@@ -33,7 +33,7 @@ def parameters(model: RegimeModel) -> dict[str, Any]:
     leaves, found = jax.tree.leaves(model), {}
     for name, (position, support) in _located(model).items():
         value, weights = leaves[position], isinstance(support, Simplex) and not support.normalised
-        found[name] = value / value.sum(axis=-1, keepdims=True) if weights else value
+        found[name] = value / value.sum(axis=-1, keepdims=True).clip(1e-30) if weights else value
     return found
 
 

@@ -21,7 +21,7 @@ def count_log_odds(
     That covers the Poisson and the negative binomial. The odds of staying, P(X > n) / p(n), follow from those
     at n + 1, so the recursion starts well past the ages wanted, where its first error dies out.
     """
-    far, limits = 2 * ages + 32, jnp.finfo(mean.dtype)
+    far, limits = ages + ages // 4 + 64, jnp.finfo(mean.dtype)
     n = jnp.arange(far, dtype=mean.dtype)[:, None]
     log_ratio = stored(jnp.log((mean / (1 + spread * mean))[None] * (1 + spread[None] * n) / (n + 1)))
     log_p = log_p0[None] + _running_total(log_ratio)
