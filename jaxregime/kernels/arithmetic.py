@@ -11,7 +11,6 @@ from jaxtyping import Array, Float
 
 # Up to this length, arithmetic written out term by term beats XLA's reductions and products.
 SHORT_AXIS = 8
-_LONGEST_PLAIN_SUM = 32  # XLA rewrites longer ones
 
 Term = TypeVar("Term")
 
@@ -79,31 +78,15 @@ def row_max(x: Array, axis: int = -1) -> Array:
     return _reduce(jnp.maximum, jnp.max, x, axis)
 
 
-def larger(a: Array, b: Array) -> Array:
-    return jnp.where(a > b, a, b)  # one instruction, where `maximum` takes several to pass NaN on
-
-
-def smaller(a: Array, b: Array) -> Array:
-    return jnp.where(a < b, a, b)
-
-
-def fold(combine: Callable[[Array, Array], Array], x: Array) -> Array:
-    """Reduce the last axis by combining slices, which is the only way that a `single_kernel` loop can."""
-    length = x.shape[-1] // SHORT_AXIS
-    if length <= 1:
-        return combine_all(combine, [x[..., i] for i in range(x.shape[-1])])
-    folded = fold(
-        combine, combine_all(combine, [x[..., i * length : (i + 1) * length] for i in range(SHORT_AXIS)])
-    )
-    return (
-        combine(folded, fold(combine, x[..., SHORT_AXIS * length :])) if x.shape[-1] % SHORT_AXIS else folded
-    )
+def is_short_reduction(length: int, cells: int) -> bool:
+    """Whether XLA leaves a reduction as it is, as one in a `single_kernel` loop must be."""
+    return length <= 32 and cells <= 1024
 
 
 def fold_sum(x: Array) -> Array:
-    """A sum over the last axis for a `single_kernel` loop, whose reductions must be short."""
+    """A sum over the last axis, as sums of slices until what is left is a short reduction."""
     length = x.shape[-1] // SHORT_AXIS
-    if x.shape[-1] <= _LONGEST_PLAIN_SUM:
+    if x.shape[-1] <= SHORT_AXIS or is_short_reduction(x.shape[-1], x.size):
         return row_sum(x)
     folded = fold_sum(add_all([x[..., i * length : (i + 1) * length] for i in range(SHORT_AXIS)]))
     return folded + row_sum(x[..., SHORT_AXIS * length :]) if x.shape[-1] % SHORT_AXIS else folded

@@ -4,9 +4,13 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from jaxregime.kernels.arithmetic import combine_all, larger, row_max
+from jaxregime.kernels.arithmetic import combine_all, row_max
 from jaxregime.kernels.chain import Chain, pick, pick_rows
 from jaxregime.kernels.execution import MOST_UNROLLED_STATES, in_turn_on_cpu, single_kernel
+
+
+def _larger(a: Array, b: Array) -> Array:
+    return jnp.where(a > b, a, b)  # one instruction, where `maximum` takes several to pass NaN on
 
 
 def _best_scores(chain: Chain) -> Float[Array, "T K"]:
@@ -20,8 +24,8 @@ def _best_scores(chain: Chain) -> Float[Array, "T K"]:
             if states <= MOST_UNROLLED_STATES:
                 origins = [score[i] for i in range(states)]
                 moves = zip(origins, pick_rows(log_transition, choice), strict=True)
-                leaving = combine_all(larger, [origin + move for origin, move in moves])
-                best = combine_all(larger, origins)
+                leaving = combine_all(_larger, [origin + move for origin, move in moves])
+                best = combine_all(_larger, origins)
             else:
                 leaving, best = (score[:, None] + pick(log_transition, choice)).max(axis=0), score.max()
             # Unshifted scores would grow until float32 could not tell paths apart.

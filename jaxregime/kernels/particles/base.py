@@ -1,6 +1,7 @@
 """What the filters share: their interface, and drawing a path backwards through the particles."""
 
 import abc
+import functools
 from typing import NamedTuple
 
 import equinox as eqx
@@ -9,9 +10,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from jaxregime.kernels.arithmetic import draw_level, softmax
-from jaxregime.kernels.execution import in_turn_on_cpu
-from jaxregime.kernels.semi_markov.spells import Path, Spells, log_moves_from, with_true_ages
+from jaxregime.kernels.arithmetic import draw_level, is_short_reduction, softmax
+from jaxregime.kernels.execution import in_turn_on_cpu, single_kernel
+from jaxregime.kernels.semi_markov.spells import Moves, Path, Spells, log_moves_from, with_true_ages
 
 MOST_PARTICLE_ROWS = 2 * 10**8
 
@@ -72,18 +73,23 @@ def _draw_path(spells: Spells, cloud: Cloud, key: PRNGKeyArray) -> Path:
     uniforms = jax.random.uniform(key, number.shape, cloud.log_weights.dtype)
     last = jnp.max(jnp.where(rows.valid, number, 0))
 
-    def earlier_spell(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        end, following, marks = carry
-        row, (regimes, ages, log_weights) = jax.tree.map(
-            lambda x: x[jnp.minimum(end, len(x) - 1)], (rows, cloud)
-        )
-        log_jump = log_moves_from(spells.log_moves, row, regimes, ages)[1][:, following]
-        picked = draw_level(uniforms[end], softmax(log_weights + jnp.where(row.end, 0, log_jump)))
-        regime, age = regimes[picked], ages[picked]
-        began = jnp.maximum(end - age, series_began[end])
-        return began - 1, regime, marks.at[began].set(jnp.stack([regime, age - (end - began)]))
+    def loop(uniforms: Array, last: Array, log_moves: Moves, arrays: tuple) -> Array:
+        def earlier_spell(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            end, following, marks = carry
+            row, cloud, series_began = jax.tree.map(lambda x: x[jnp.minimum(end, len(x) - 1)], arrays)
+            log_jump = log_moves_from(log_moves, row, cloud.regimes, cloud.ages)[1][:, following]
+            picked = draw_level(uniforms[end], softmax(cloud.log_weights + jnp.where(row.end, 0, log_jump)))
+            regime, age = cloud.regimes[picked], cloud.ages[picked]
+            began = jnp.maximum(end - age, series_began)
+            mark = jnp.stack([regime, age - (end - began)])
+            return began - 1, regime, lax.dynamic_update_index_in_dim(marks, mark, began, 0)
 
-    blank = jnp.full((len(number), 2), -1, jnp.int32)
-    *_, marks = lax.while_loop(lambda carry: carry[0] >= 0, earlier_spell, (last, jnp.int32(0), blank))
+        blank = jnp.full((len(uniforms), 2), -1, jnp.int32)
+        return lax.while_loop(lambda carry: carry[0] >= 0, earlier_spell, (last, jnp.int32(0), blank))[2]
+
+    size, regimes = cloud.ages.shape[1], len(spells.log_initial)
+    if is_short_reduction(size, size * spells.log_moves.jump[..., 0].size):
+        loop = functools.partial(single_kernel, loop, states=regimes, steps=len(number))
+    marks = loop(uniforms, last, spells.log_moves, (rows, cloud, series_began))
     began = lax.cummax(jnp.where(marks[:, 0] >= 0, number, 0))
     return with_true_ages(Path(*marks[began].T), rows.restart)

@@ -4,6 +4,8 @@ Each regime has a few weighted ages. At each row all spells that end are pooled 
 per regime. To make room, the two lightest are merged: one of them, drawn by weight, gets both weights.
 """
 
+import functools
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -12,19 +14,17 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from jaxregime.kernels.arithmetic import (
     finite_log,
-    fold,
     fold_sum,
     is_log_zero,
-    larger,
+    is_short_reduction,
     log_sum_exp,
+    row_max,
     safe_log,
-    smaller,
     softmax,
 )
 from jaxregime.kernels.execution import single_kernel
 from jaxregime.kernels.particles.base import AbstractFilter, Cloud
 from jaxregime.kernels.semi_markov.spells import Moves, Path, Rows, Spells, chosen
-from jaxregime.kernels.special import log
 
 _UNUSED = 2**30  # the age in a slot that has no weight
 
@@ -33,13 +33,16 @@ def _log_total(x: Array) -> Array:
     """`logsumexp` of finite numbers, over the last axis."""
     if x.shape[-1] == 1:
         return x[..., 0]
-    top = fold(larger, x)
-    return top + log(fold_sum(jnp.exp(x - top[..., None])))
+    top = x.max(axis=-1)
+    return top + jnp.log(jnp.exp(x - top[..., None]).sum(axis=-1))
 
 
 def _lightest(log_weights: Float[Array, "K N"]) -> tuple[Float[Array, "K 1"], Bool[Array, "K N"]]:
-    least, slots = fold(smaller, log_weights)[:, None], lax.broadcasted_iota(jnp.int32, log_weights.shape, 1)
-    return least, slots == fold(smaller, jnp.where(log_weights == least, slots, slots.size))[:, None]
+    least, slots = (
+        log_weights.min(axis=1, keepdims=True),
+        lax.broadcasted_iota(jnp.int32, log_weights.shape, 1),
+    )
+    return least, slots == jnp.where(log_weights == least, slots, slots.size).min(axis=1, keepdims=True)
 
 
 def _make_room(
@@ -52,11 +55,11 @@ def _make_room(
     least_wins = uniform[:, None] * (1 + ratio) < ratio
     if kept_age is not None:
         must_win, must_lose = (
-            fold(jnp.logical_or, (ages == kept_age[:, None]) & which)[:, None]
+            ((ages == kept_age[:, None]) & which).any(axis=1, keepdims=True)
             for which in (is_least, is_second)
         )
         least_wins = must_win | least_wins & ~must_lose
-    log_weights = jnp.where(is_least | is_second, second + log(1 + ratio), log_weights)
+    log_weights = jnp.where(is_least | is_second, second + jnp.log(1 + ratio), log_weights)
     freed = jnp.where(least_wins, is_second, is_least)[:, :-1]
     return jnp.where(freed, ages[:, -1:], ages[:, :-1]), jnp.where(
         freed, log_weights[:, -1:], log_weights[:, :-1]
@@ -85,7 +88,8 @@ def _at_first_rows(spells: Spells, count: int, key: PRNGKeyArray, kept: Path | N
         count * cumulative / jnp.maximum(cumulative[:, -1:], 0.5),
         jnp.arange(count, dtype=dtype),
     )
-    first, number = spells.first & spells.valid, jnp.arange(rows, dtype=jnp.int32)
+    starts = jnp.where(spells.first & spells.valid, jnp.arange(rows, dtype=jnp.int32), rows)
+    next_start = lax.cummin(jnp.append(starts[1:], jnp.int32(rows)), reverse=True)
 
     def sample(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         row = carry[0]
@@ -103,9 +107,8 @@ def _at_first_rows(spells: Spells, count: int, key: PRNGKeyArray, kept: Path | N
         repeat = (ages == jnp.roll(ages, 1, axis=1)) & (slots > 0)[None]
         copies = jnp.where(repeat, 0, jnp.sum(ages[:, None] == ages[..., None], axis=-1, dtype=dtype))
         log_weights = finite_log(safe_log(copies / count) + log_sum_exp(spells.log_initial)[:, None])
-        following = jnp.min(jnp.where(first & (number > row), number, rows))
         return (
-            following,
+            next_start[row],
             carry[1].at[row].set(jnp.where(repeat, _UNUSED, ages)),
             carry[2].at[row].set(log_weights),
         )
@@ -134,7 +137,7 @@ class DiscreteFilter(AbstractFilter):
                 row, fresh, uniform, kept_age = given
                 ages, log_weights = (jnp.where(row.restart, *pair) for pair in zip(fresh, carry, strict=True))
                 log_weights = log_weights + row.emission[:, None]
-                shifted = finite_log(log_weights - fold(larger, log_weights.ravel()))
+                shifted = finite_log(log_weights - log_weights.max(axis=1).max())
                 return _make_room(*_move(log_moves, row, ages, shifted), uniform, kept_age), (
                     ages,
                     log_weights,
@@ -144,9 +147,14 @@ class DiscreteFilter(AbstractFilter):
 
         fresh = _at_first_rows(spells, self.particles, start_key, kept)
         arrays = (fresh[0][0], jax.tree.map(finite_log, spells.log_moves), (rows, fresh, uniforms, kept_ages))
-        ages, log_weights = single_kernel(loop, fresh[1][0], *arrays, states=regimes, steps=count)
+        sources = regimes * (1 if rows.driver is None else rows.driver.shape[1])
+        longest = max(sources, self.particles + 1)
+        if is_short_reduction(longest, sources * longest):
+            loop = functools.partial(single_kernel, loop, states=regimes, steps=count)
+        ages, log_weights = loop(fresh[1][0], *arrays)
         ages, log_weights = ages.reshape(count, -1), log_weights.reshape(count, -1)
         # Each row was scaled by its heaviest particle. The total weight counts only where a series ends.
-        terms = jnp.where(rows.end, log_sum_exp(log_weights), fold(larger, log_weights))
+        top = row_max(row_max(log_weights.reshape(count, regimes, -1)))
+        terms = top + jnp.where(rows.end, jnp.log(fold_sum(jnp.exp(log_weights - top[:, None]))), 0)
         owners = jnp.repeat(jnp.arange(regimes, dtype=jnp.int32), self.particles)[None]
         return jnp.where(is_log_zero(terms), -jnp.inf, terms), Cloud(owners, ages, log_weights)

@@ -113,6 +113,13 @@ class Wait(NamedTuple):
         return jnp.maximum(jnp.where(within > oldest, beyond, within) - ages, 0)
 
 
+def _first_spell(wait: Wait, log_initial: Float[Array, "K D"]) -> Float[Array, "K D"]:
+    """The log chance that a spell of unknown age stays, by how long the series has run."""
+    at_least = lax.cumlogsumexp(finite_log(log_initial), axis=1, reverse=True)
+    log_stay = jnp.column_stack([jnp.clip(jnp.diff(at_least), -1e3, 0), wait.log_stay[:, -1]])
+    return jnp.where(wait.log_stay[:, -1:] < 0, log_stay, 0)
+
+
 def remaining_on_path(
     spells: Spells, log_levels: Array | None, path: Path, key: PRNGKeyArray, ignore_first_age: bool
 ) -> Float[Array, " T"]:
@@ -121,11 +128,12 @@ def remaining_on_path(
     number = jnp.arange(len(regimes), dtype=jnp.int32)
     log_stay = jax.vmap(functools.partial(log_moves_from, spells.log_moves))(rows, regimes, ages)[0]
     if ignore_first_age:  # its age on the path may be a lumped one
-        at_least = lax.cumlogsumexp(finite_log(spells.log_initial), axis=1, reverse=True)
-        by_position = jnp.column_stack([jnp.clip(jnp.diff(at_least), -1e3, 0), wait.log_stay[:, -1]])
-        by_position = jnp.where(wait.log_stay[:, -1:] < 0, by_position, 0)
         position = number - lax.cummax(jnp.where(rows.restart, number, 0))
-        first, wait = ages >= position, Wait(jnp.vstack([wait.log_stay, by_position]))
+        first = rows.end & rows.valid & (ages >= position)
+        by_position = lax.cond(
+            first.any(), _first_spell, lambda wait, _: wait.log_stay, wait, spells.log_initial
+        )
+        wait = Wait(jnp.vstack([wait.log_stay, by_position]))
         log_stay = jnp.where(first, by_position[regimes, jnp.minimum(position, spells.ages - 1)], log_stay)
         regimes, ages = regimes + first * len(by_position), jnp.where(first, position, ages)
     log_chance = -jax.random.exponential(key, number.shape, log_stay.dtype) - log_stay

@@ -10,9 +10,11 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from jaxregime.kernels.arithmetic import (
+    SHORT_AXIS,
     finite_log,
     fold_sum,
     is_log_zero,
+    is_short_reduction,
     long_sum,
     row_max,
     row_sum,
@@ -82,9 +84,14 @@ class Recursion(NamedTuple):
         return lax.collapse(x, 0, 2)[: len(self.shift)]
 
     def run(self, loop: Callable[..., Any], start: Array, *arrays: Any) -> Any:
-        if self.arithmetic is LOGS:
+        states, levels = len(self.initial), 1 if self.blocks.driver is None else len(self.moves.jump)
+        if (
+            self.arithmetic is LOGS
+            or levels > SHORT_AXIS
+            or not is_short_reduction(states, levels * states**2)
+        ):
             return loop(start, *arrays)
-        return single_kernel(loop, start, *arrays, states=len(self.initial), steps=self.blocks.valid.shape[1])
+        return single_kernel(loop, start, *arrays, states=states, steps=self.blocks.valid.shape[1])
 
 
 def _cut(x: Array, shape: tuple[int, ...], fill: int) -> Array:
