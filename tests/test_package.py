@@ -1,4 +1,5 @@
 import ast
+import json
 import re
 import subprocess
 import sys
@@ -10,7 +11,7 @@ from typer.testing import CliRunner
 from jaxregime.cli import app
 
 ROOT = Path(__file__).parents[1]
-LAYERS = ["kernels", "graphs", "parts", "model", "learn", "bayes", "tables", "studies", "cli"]
+LAYERS = ["kernels", "graphs", "parts", "model", "learn", "bayes", "plots", "tables", "studies", "cli"]
 
 
 def test_each_layer_imports_only_from_those_above_it():
@@ -55,6 +56,30 @@ def test_the_demo():
 )
 def test_the_code_in_the_manual_runs(page, tmp_path):
     code = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+    result = subprocess.run(
+        [sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True, check=False
+    )
+    assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.slow
+def test_the_posters_experiment(tmp_path):
+    script, figure = ROOT / "scripts" / "poster.py", tmp_path / "poster.png"
+    result = subprocess.run([sys.executable, script, figure], capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stderr
+    right, covered = map(float, re.findall(r"on ([\d.]+)% of rows", result.stdout))
+    assert right > 90
+    assert covered > 75
+    assert "Cautions" not in result.stdout
+    assert figure.stat().st_size > 10_000
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("notebook", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.name)
+def test_the_notebooks_run(notebook, tmp_path):
+    cells = json.loads(notebook.read_text())["cells"]
+    code = "\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code")
+    code = re.sub(r"^DRAWS = .*", "DRAWS = 50", code, flags=re.MULTILINE)
     result = subprocess.run(
         [sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True, check=False
     )

@@ -107,7 +107,10 @@ def _default_sites(
 def _replaced(site: _Site, prior: Any, value: Any, shift: Any, stretch: Any) -> _Site:
     """The site with the user's prior, which is for `shift + stretch * parameter`."""
     if isinstance(site, _Scores):
-        site = _Site(site.parameter, site.parameter, dist.Normal(np.zeros_like(value), 1.0))
+        stand_in = {kinds.LogNormal: dist.LogNormal, kinds.SmoothProbabilities: dist.Beta}.get(
+            type(site.support)
+        )
+        site = _Site(site.parameter, site.parameter, (stand_in or dist.Normal)(np.ones_like(value), 1.0))
     shape = site.prior.shape()
     try:
         prior = prior.expand(shape[: len(shape) - prior.event_dim])
@@ -117,6 +120,10 @@ def _replaced(site: _Site, prior: Any, value: Any, shift: Any, stretch: Any) -> 
         raise ValueError(
             f"The prior for {site.name!r} must be a numpyro distribution of shape {shape}."
         ) from error
+    onto = dist.biject_to(prior.support)
+    extremes = (onto(jnp.full(onto.inverse_shape(shape), end)) for end in (-5.0, 5.0))
+    if not all(site.prior.support(extreme).all() for extreme in extremes):
+        raise ValueError(f"The prior for {site.name!r} allows values that it cannot have: {prior.support}.")
     if not isinstance(site, _Rows | _Correlations) and (np.any(shift != 0) or np.any(stretch != 1)):
         shift, stretch = site.read(shift), site.read(stretch)
         back = dist.transforms.AffineTransform(-shift / stretch, 1 / stretch, domain=prior.support)

@@ -104,6 +104,21 @@ class Posterior:
         scores = logsumexp(each[:, : len(rows.first)], axis=0) - np.log(len(each))
         return pd.Series(scores, rows.frame.index, name="log_predictive")
 
+    def plot(self, data: Data, truth: pd.DataFrame | None = None) -> Any:
+        """A matplotlib figure of the remaining duration and the regime, over the sampled data's columns.
+
+        `truth` has the columns `regime` and `remaining`. It needs the `plots` extra.
+        """
+        from jaxregime.plots.posterior import three_panels
+
+        frame = self.fit.schema.arrange(data).frame
+        if len(frame) != len(self.regime_probabilities):
+            raise ValueError(
+                f"The posterior is of {len(self.regime_probabilities):,} rows; got {len(frame):,}."
+            )
+        numbers = frame[[column.name for column in self.fit.schema.continuous]].astype(float)
+        return three_panels(numbers, self.regime_probabilities, self.remaining_duration, truth)
+
     def to_arviz(self) -> Any:
         """The draws as arviz holds them. It needs the `arviz` extra."""
         import arviz

@@ -1,0 +1,1 @@
+"""matplotlib figures. They need the `plots` extra, and are imported on demand."""
