@@ -37,7 +37,7 @@ _SCATTER = 3.0  # of the chains' starts, in first step sizes
 _MOST_VARIANCE = 0.5  # of the log likelihood's estimate
 _PILOT_RUNS = 40
 _MOST_DOUBT = 1e-3  # far below Monte Carlo error
-_ROWS_IN_PIECE, _MOST_DRAWS_IN_PIECE = 100_000, 50
+_ROWS_IN_PIECE, _MOST_DRAWS_IN_PIECE = 110_000, 100
 _MOST_DENSE_PARAMETERS = 30
 
 

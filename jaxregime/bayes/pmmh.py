@@ -42,7 +42,8 @@ class PMMH(AbstractParticleKernel):
     def _step(self, model: Model, state: PMMHState) -> PMMHState:
         key, move_key, estimate_key, accept_key = jax.random.split(state.rng_key, 4)
         now, unravel = ravel_pytree(state.z)
-        move = state.proposal.draw(move_key, now)
+        step = state.i + 1
+        move = state.proposal.draw(move_key, now, step, state.num_warmup)
         energy, paths = self._estimate(model, estimate_key, unravel(move.to))
 
         ratio = jnp.exp(jnp.minimum(state.potential_energy - energy + move.log_ratio, 0))
@@ -52,14 +53,8 @@ class PMMH(AbstractParticleKernel):
             accepted, (move.to, energy, paths), (now, state.potential_energy, state.paths)
         )
 
-        step = state.i + 1
-        warming = step <= state.num_warmup
-        proposal = jax.lax.cond(
-            warming,
-            lambda: state.proposal.adapt(now, move.fresh, acceptance, step, state.num_warmup),
-            lambda: state.proposal,
-        )
-        counted = jnp.where(warming, step, step - state.num_warmup).astype(acceptance.dtype)
+        proposal = state.proposal.adapt(now, move.fresh, acceptance, step, state.num_warmup)
+        counted = jnp.where(step > state.num_warmup, step - state.num_warmup, step).astype(acceptance.dtype)
         mean = state.mean_accept_prob + (acceptance - state.mean_accept_prob) / counted
         return PMMHState(step, state.num_warmup, unravel(now), energy, paths, acceptance, mean, proposal, key)
 

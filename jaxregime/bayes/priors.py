@@ -16,9 +16,10 @@ from jaxregime.kernels.arithmetic import contract
 from jaxregime.model.parameters import in_units, parameters, supports, with_parameters
 from jaxregime.model.regime_model import RegimeModel
 from jaxregime.parts import supports as kinds
-from jaxregime.parts.prior import DEFAULT_PRIOR
+from jaxregime.parts.prior import noise_scale
 from jaxregime.parts.series import Series
 
+_noise_scale = jax.jit(noise_scale)
 _MEAN_SD = 5.0  # in standard deviations of the column
 _VARIANCE_FLOOR = 0.1  # the inverse gamma's scale, as a share of the noise variance
 
@@ -163,7 +164,7 @@ class ModelPrior(eqx.Module):
             result = parameters(in_units(filled, np.asarray(shift), np.asarray(scale)))
             return {name: np.asarray(x, values[name].dtype) for name, x in result.items()}
 
-        noise = jax.jit(DEFAULT_PRIOR.scaled_to)(series).scale
+        noise = _noise_scale(series)
         scales = (converted(0, mean, sd), converted(1, 0 * mean, sd), converted(1, 0 * mean, noise))
         shift, scale = units or (0 * mean, 0 * sd + 1)
         users = (converted(0, shift, scale), converted(1, 0 * mean, scale))

@@ -1,25 +1,29 @@
-"""A Metropolis proposal that learns the posterior's shape, window by window, during warm-up.
+"""A Metropolis proposal that learns the posterior's shape during warm-up.
 
-It is a random walk or a fresh draw from a Student-t fit. Where that fit is good, most moves are fresh draws,
-and successive states are nearly independent.
+It first moves one coordinate at a time, to find each one's scale. After that it is a random walk or a fresh
+draw from a Student-t, both refitted window by window. Where the fit is good, most moves are fresh draws, and
+successive states are nearly independent.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.scipy.linalg import solve_triangular
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+from jax.scipy.special import ndtr
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from jaxregime.kernels.arithmetic import row_sum
 
-_WINDOW_ENDS = (0.03, 0.06, 0.1, 0.16, 0.25, 0.4, 0.6, 1.0)  # as shares of the warm-up
-_SETTLED = 0.16  # from here the scale stays near theory's, as noise alone may hold acceptance down
-_SETTLED_LOG_SCALES = (-0.9, 0.7)
-_WALK_ACCEPTANCE = 0.2
-_DEGREES = 7
-_FRESH_SHARES = (0.1, 0.9)
+_SCALING = 0.25  # the share of the warm-up that moves one coordinate at a time
+_WINDOW_ENDS = (0.35, 0.5, 0.7, 1.0)
+_BEST_STEP = 2.38  # in standard deviations, over the root of the dimension (Gelman, Roberts and Gilks, 1996)
+_COORDINATE_ACCEPTANCE, _WALK_ACCEPTANCE = 0.4, 0.2
+_LOG_SCALES = (-1.5, 0.7)  # bounded, since noise alone may hold the acceptance down
+_DEGREES, _WIDENING = 12, 1.12
+_FRESH_SHARES = (0.1, 0.95)
+_FRESH_PER_ACCEPTED = 4  # an accepted fresh draw is worth several steps of the walk
 
 
 class Move(NamedTuple):
@@ -29,10 +33,8 @@ class Move(NamedTuple):
 
 
 class _Window(NamedTuple):
-    steps: Float[Array, ""]
-    accepted: Float[Array, ""]
-    fresh_steps: Float[Array, ""]
-    fresh_accepted: Float[Array, ""]
+    tried: Float[Array, " 2"]  # steps of the walk, and fresh draws
+    accepted: Float[Array, " 2"]
     mean: Float[Array, " P"]
     scatter: Float[Array, "P P"]
 
@@ -47,51 +49,64 @@ class Proposal(NamedTuple):
     @classmethod
     def around(
         cls, mean: Float[Array, " P"], factor: Float[Array, "P P"], fresh_share: float | Array = 0.0
-    ) -> "Proposal":
-        zero = jnp.zeros((), mean.dtype)
-        window = _Window(zero, zero, zero, zero, mean, jnp.zeros_like(factor))
-        return cls(mean, factor, zero, jnp.clip(zero + fresh_share, *_FRESH_SHARES), window)
+    ) -> Self:
+        zeros = jnp.zeros(2, mean.dtype)
+        window = _Window(zeros, zeros, mean, jnp.zeros_like(factor))
+        return cls(mean, factor, zeros[0], jnp.clip(zeros[0] + fresh_share, *_FRESH_SHARES), window)
 
-    def draw(self, key: PRNGKeyArray, now: Float[Array, " P"]) -> Move:
-        size = len(now)
+    def draw(self, key: PRNGKeyArray, now: Float[Array, " P"], step: Array, warmup: Array) -> Move:
+        """The move for step number `step`, which counts from one."""
+        size, scaling = len(now), step <= _SCALING * warmup
         noise, extra, coin = jnp.split(
             jax.random.normal(key, (size + _DEGREES + 1,), now.dtype), [size, size + _DEGREES]
         )
-        fresh = jax.scipy.special.ndtr(coin[0]) < self.fresh_share
-        stretch = jnp.where(fresh, jnp.mean(extra**2) ** -0.5, jnp.exp(self.log_scale) * 2.38 / size**0.5)
-        to = jnp.where(fresh, self.mean, now) + row_sum(self.factor * (stretch * noise)[None])
+        fresh = (ndtr(coin[0]) < self.fresh_share) & ~scaling
+        walk = _BEST_STEP * jnp.where(scaling, _coordinate(step, size), jnp.exp(self.log_scale) / size**0.5)
+        white = noise * jnp.where(fresh, _WIDENING / jnp.sqrt(jnp.mean(extra**2)), walk)
         back = solve_triangular(self.factor, now - self.mean, lower=True)
-        there, here = (jnp.log(_DEGREES + jnp.sum(white**2)) for white in (stretch * noise, back))
+        there, here = (jnp.log(_DEGREES * _WIDENING**2 + jnp.sum(x**2)) for x in (white, back))
+        to = jnp.where(fresh, self.mean, now) + row_sum(self.factor * white[None])
         return Move(to, jnp.where(fresh, (_DEGREES + size) / 2 * (there - here), 0), fresh)
 
-    def adapt(
-        self, now: Array, fresh: Array, acceptance: Array, step: Int[Array, ""], warmup: Array
-    ) -> "Proposal":
-        """Learn from step number `step`, which counts from one and ended at `now`."""
-        old, change = self.window, now - self.window.mean
-        mean = old.mean + change / (old.steps + 1)
-        window = _Window(
-            old.steps + 1,
-            old.accepted + acceptance,
-            old.fresh_steps + fresh,
-            old.fresh_accepted + fresh * acceptance,
-            mean,
-            old.scatter + jnp.outer(change, now - mean),
-        )
-        gain = jnp.where(fresh, 0, 2 / jnp.sqrt(4 + window.steps - window.fresh_steps))
-        log_scale = self.log_scale + gain * (acceptance - _WALK_ACCEPTANCE)
-        log_scale = jnp.where(step > _SETTLED * warmup, jnp.clip(log_scale, *_SETTLED_LOG_SCALES), log_scale)
-        learnt = self._replace(log_scale=log_scale, window=window)
-        ends = jnp.round(np.array(_WINDOW_ENDS) * warmup)
-        return jax.lax.cond((step == ends).any(), Proposal._refitted, lambda same: same, learnt)
+    def adapt(self, now: Array, fresh: Array, acceptance: Array, step: Array, warmup: Array) -> "Proposal":
+        """Learn from a step that ended at `now`. After warm-up nothing changes."""
+        size = len(now)
+
+        def scaled() -> Proposal:
+            sweeps = 1 + step.astype(now.dtype) / size
+            change = _coordinate(step, size) * 2 * (acceptance - _COORDINATE_ACCEPTANCE) / sweeps**0.6
+            mean = self.mean + (now - self.mean) * jnp.minimum(4 / (sweeps * size), 1)
+            return Proposal.around(mean, self.factor * jnp.exp(change)[None], 0.5)
+
+        def tallied() -> Proposal:
+            old, change, kind = self.window, now - self.window.mean, jnp.stack([~fresh, fresh])
+            mean = old.mean + change / (old.tried.sum() + 1)
+            scatter = old.scatter + jnp.outer(change, now - mean)
+            window = _Window(old.tried + kind, old.accepted + kind * acceptance, mean, scatter)
+            log_scale = self.log_scale + ~fresh * (acceptance - _WALK_ACCEPTANCE) / jnp.sqrt(
+                1 + window.tried[0]
+            )
+            return self._replace(log_scale=jnp.clip(log_scale, *_LOG_SCALES), window=window)
+
+        ends = (step == jnp.round(np.array(_WINDOW_ENDS) * warmup)).any()
+        phase = jnp.select([step > warmup, step <= _SCALING * warmup, ends], [0, 1, 2], 3)
+        return jax.lax.switch(phase, [lambda: self, scaled, lambda: tallied()._refitted(), tallied])
 
     def _refitted(self) -> "Proposal":
-        """The window's covariance. The walk's own counts as one accepted move for each parameter."""
-        window, size = self.window, len(self.mean)
-        walk = jnp.exp(2 * self.log_scale) * row_sum(self.factor[:, None] * self.factor[None])
-        covariance = (window.accepted * window.scatter / window.steps + size * walk) / (
-            window.accepted + size
+        """Pool the window with the last fit, by how many independent draws each is worth."""
+        (tried, accepted, mean, scatter), size = self.window, len(self.mean)
+        worth = accepted[0] / size + accepted[1] / 2
+        weight, shift = worth / (worth + size), mean - self.mean
+        before = row_sum(self.factor[:, None] * self.factor[None])
+        covariance = (
+            weight * (scatter / tried.sum() + (1 - weight) * jnp.outer(shift, shift)) + (1 - weight) * before
         )
         factor = jnp.linalg.cholesky(covariance)
         factor = jnp.where(jnp.isfinite(factor).all(), factor, self.factor)
-        return Proposal.around(window.mean, factor, 3 * window.fresh_accepted / (window.fresh_steps + 1))
+        return Proposal.around(
+            self.mean + weight * shift, factor, _FRESH_PER_ACCEPTED * accepted[1] / (tried[1] + 1)
+        )
+
+
+def _coordinate(step: Array, size: int) -> Bool[Array, " P"]:
+    return jnp.arange(size) == step % size

@@ -21,13 +21,14 @@ def match(
     return np.reshape(orders, overlap.shape[:-1])
 
 
+@jax.jit
 def reordered(
     template: RegimeModel, draws: dict[str, np.ndarray], orders: Int[np.ndarray, "*draws K"]
 ) -> dict[str, np.ndarray]:
     def select(values: dict, order: np.ndarray) -> dict:
         return parameters(with_parameters(template, values).select(order))
 
-    return jax.device_get(jax.jit(jax.vmap(jax.vmap(select)))(draws, orders))
+    return jax.vmap(jax.vmap(select))(draws, orders)
 
 
 def diagnose(

@@ -9,6 +9,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from jaxregime.kernels.execution import stored
+
 _MANTISSA_BITS = 52
 _SQRT_HALF_BITS = 0x3FE6A09E667F3BCD
 _SHIFT = 8
@@ -36,6 +38,16 @@ def log(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
 
 
 log.defjvps(lambda change, _, x: change / x)
+
+
+@jax.custom_jvp
+def log1p(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    """`log1p` from 0 to 1. The second term undoes the rounding of 1 + x."""
+    rounded = stored(1 + x)
+    return log(rounded) + (x - (rounded - 1)) / rounded
+
+
+log1p.defjvps(lambda change, _, x: change / (1 + x))
 
 
 def _shifted(x: Array) -> tuple[Array, Array, list[Array]]:

@@ -55,7 +55,7 @@ def first_ages(model: RegimeModel, rows: int) -> int:
 def law_ages(model: RegimeModel) -> int:
     """Enough to hold the laws themselves, whatever the series."""
     longest = 1.0 if model.duration is None else model.duration.longest_mean()
-    return fixed_ages(model) or min(1 << int(_FEWEST_AGES + 32 * longest).bit_length(), MOST_AGES)
+    return fixed_ages(model) or min(1 << int(_FEWEST_AGES + 16 * longest).bit_length(), MOST_AGES)
 
 
 def more_ages(model: RegimeModel, rows: int, ages: int) -> int:

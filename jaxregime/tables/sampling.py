@@ -30,7 +30,8 @@ from jaxregime.tables.result import Fit
 from jaxregime.tables.rows import Data
 from jaxregime.tables.specs import Spec, check_count
 
-MOST_PMMH_PARAMETERS = 16  # by default; beyond it gradients pay
+# Beyond these many parameters gradients pay. They cost more where spells are long, and particles do not.
+_MOST_FOR_PMMH, _MOST_FOR_PMMH_IF_LONG, _LONG_AGES = 10, 24, 256
 _FILTERS = {"discrete": DiscreteFilter(), "bootstrap": BootstrapFilter()}
 _MOST_PATH_CELLS, _FEWEST_PATHS = 2 * 10**7, 200
 
@@ -39,10 +40,11 @@ def _sampler(
     start: Fit, target: Target, method: Method | None, filter: Any, warmup: int, seed: int
 ) -> Sampler:
     model, size = start.parameters, int(jax.jit(count_parameters)(start.parameters))
-    if method is None:
-        method = "pmmh" if not fixed_ages(model) and size <= MOST_PMMH_PARAMETERS else "nuts"
-    steps = {"pmmh": -(-size // 2), "gibbs": 1, "nuts": 1}[method]
     ages = first_ages(model, len(target.series.valid))
+    if method is None:
+        few = size <= (_MOST_FOR_PMMH_IF_LONG if ages > _LONG_AGES else _MOST_FOR_PMMH)
+        method = "pmmh" if few and not fixed_ages(model) else "nuts"
+    steps = {"pmmh": -(-size // 3), "gibbs": 1, "nuts": 1}[method]
     sampler = Sampler(method, _FILTERS.get(filter, filter), warmup, steps, ages, law_ages(model))
     return (
         running.with_enough_particles(target, sampler, seed)
@@ -98,7 +100,7 @@ def _estimates(start: Fit, standardised: dict[str, np.ndarray]) -> pd.DataFrame:
 def _finish(
     start: Fit, index: pd.Index, sampler: str, found: Draws, orders: np.ndarray, stride: int
 ) -> Posterior:
-    standardised = review.reordered(start.parameters, found.parameters, orders)
+    standardised = jax.device_get(review.reordered(start.parameters, found.parameters, orders))
     labels = np.argsort(orders[:, ::stride]).reshape(-1, start.regimes).astype(np.uint8)
     regimes, remaining = (np.reshape(x, (len(labels), -1))[:, : len(index)] for x in found[-2:])
     regimes = np.take_along_axis(labels, regimes, axis=1)
@@ -166,7 +168,7 @@ def posterior(
     with jax.enable_x64(True):
         series = start.schema.encode(rows, start.parameters)
         prior = ModelPrior(start.parameters, series, priors, start.schema.units)
-        target = Target(prior, jax.device_put(series), smooth_regimes(start.parameters, series).smoothed)
+        target = Target(*jax.device_put((prior, series)), smooth_regimes(start.parameters, series).smoothed)
         sampler = _sampler(start, target, method, filter, warmup, seed)
         settings: dict[str, Any] = {"chains": chains, "stride": stride, "seed": seed}
         call = (

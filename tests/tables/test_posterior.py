@@ -53,7 +53,7 @@ def test_an_interrupted_run_resumes_to_the_same_draws(tmp_path, monkeypatch):
 
     def interrupted(*arguments):
         calls.append(1)
-        if len(calls) == 26:
+        if len(calls) == 14:
             raise KeyboardInterrupt
         return advance(*arguments)
 
@@ -61,7 +61,7 @@ def test_an_interrupted_run_resumes_to_the_same_draws(tmp_path, monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         jxr.posterior(FRAME, POISSON, checkpoint=tmp_path / "run", **SHORT)
     resumed = jxr.posterior(FRAME, POISSON, checkpoint=tmp_path / "run", **SHORT)
-    assert len(calls) <= 44  # four chains of ten pieces, and the round that was lost
+    assert len(calls) <= 24  # four chains of five pieces, and the round that was lost
     assert jax.tree.all(jax.tree.map(np.array_equal, resumed.draws, whole.draws))
     assert resumed.remaining_duration.equals(whole.remaining_duration)
     with pytest.raises(ValueError, match="not a checkpoint of this call"):

@@ -18,7 +18,6 @@ from jaxregime.kernels.arithmetic import (
     is_log_zero,
     is_short_reduction,
     log_sum_exp,
-    row_max,
     safe_log,
     softmax,
 )
@@ -29,12 +28,12 @@ from jaxregime.kernels.semi_markov.spells import Moves, Path, Rows, Spells, chos
 _UNUSED = 2**30  # the age in a slot that has no weight
 
 
-def _log_total(x: Array) -> Array:
-    """`logsumexp` of finite numbers, over the last axis."""
-    if x.shape[-1] == 1:
+def _log_total(x: Array, factors: Array | None = None) -> Array:
+    """The log of the sum of `factors * exp(x)` over the last axis, for finite numbers."""
+    if x.shape[-1] == 1 and factors is None:
         return x[..., 0]
     top = x.max(axis=-1)
-    return top + jnp.log(jnp.exp(x - top[..., None]).sum(axis=-1))
+    return top + jnp.log(((1 if factors is None else factors) * jnp.exp(x - top[..., None])).sum(axis=-1))
 
 
 def _lightest(log_weights: Float[Array, "K N"]) -> tuple[Float[Array, "K 1"], Bool[Array, "K N"]]:
@@ -75,7 +74,10 @@ def _move(log_moves: Moves, row: Rows, ages: Int[Array, "K N"], log_weights: Arr
         log_weights + jnp.take_along_axis(table, index, axis=2, mode="promise_in_bounds")
         for table in (stay, leave)
     )
-    born = _log_total((_log_total(leaves)[..., None] + jump).reshape(-1, len(ages)).T)
+    top = leaves.max(axis=-1, keepdims=True)
+    born = _log_total(
+        (top + jump).reshape(-1, len(ages)).T, jnp.exp(leaves - top).sum(axis=-1).reshape(1, -1)
+    )
     log_weights = jnp.column_stack([_log_total(jnp.moveaxis(stays, 0, -1)), born])
     return jnp.pad(ages + 1, ((0, 0), (0, 1))), log_weights
 
@@ -137,11 +139,11 @@ class DiscreteFilter(AbstractFilter):
                 row, fresh, uniform, kept_age = given
                 ages, log_weights = (jnp.where(row.restart, *pair) for pair in zip(fresh, carry, strict=True))
                 log_weights = log_weights + row.emission[:, None]
-                shifted = finite_log(log_weights - log_weights.max(axis=1).max())
-                return _make_room(*_move(log_moves, row, ages, shifted), uniform, kept_age), (
-                    ages,
-                    log_weights,
+                top = log_weights.max(axis=1).max()
+                following = _make_room(
+                    *_move(log_moves, row, ages, finite_log(log_weights - top)), uniform, kept_age
                 )
+                return following, (ages, log_weights, top)
 
             return lax.scan(step, (ages, log_weights), given)[1]
 
@@ -151,10 +153,9 @@ class DiscreteFilter(AbstractFilter):
         longest = max(sources, self.particles + 1)
         if is_short_reduction(longest, sources * longest):
             loop = functools.partial(single_kernel, loop, states=regimes, steps=count)
-        ages, log_weights = loop(fresh[1][0], *arrays)
+        ages, log_weights, top = loop(fresh[1][0], *arrays)
         ages, log_weights = ages.reshape(count, -1), log_weights.reshape(count, -1)
         # Each row was scaled by its heaviest particle. The total weight counts only where a series ends.
-        top = row_max(row_max(log_weights.reshape(count, regimes, -1)))
         terms = top + jnp.where(rows.end, jnp.log(fold_sum(jnp.exp(log_weights - top[:, None]))), 0)
         owners = jnp.repeat(jnp.arange(regimes, dtype=jnp.int32), self.particles)[None]
         return jnp.where(is_log_zero(terms), -jnp.inf, terms), Cloud(owners, ages, log_weights)

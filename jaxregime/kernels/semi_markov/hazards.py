@@ -6,6 +6,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jaxregime.kernels.execution import stored
+from jaxregime.kernels.special import log1p
 
 
 def _running_total(x: Float[Array, "N K"]) -> Float[Array, "N K"]:
@@ -58,7 +59,7 @@ def count_log_odds(
 def log_hazards(log_odds: Array) -> tuple[Array, Array]:
     """The log chances of staying and of leaving, with finite derivatives where one is certain."""
     finite = jnp.where(jnp.isinf(log_odds), 0, log_odds)
-    shared = jnp.logaddexp(0, jnp.where(finite > 0, -finite, finite))
+    shared = stored(log1p(jnp.exp(jnp.where(finite > 0, -finite, finite))))
     shared = jnp.where(jnp.isinf(log_odds), 0, shared)
     return jnp.where(log_odds > 0, -log_odds, 0) - shared, jnp.where(log_odds > 0, 0, log_odds) - shared
 
