@@ -196,7 +196,7 @@ def run_chains(
     run = resume or Run(sampler.ages, 0, [jax.tree.leaves(state) for state in begun], [])
     yield run
     while run.done < sampler.warmup + draws:
-        jobs = [(structure.unflatten(leaves),) for leaves in run.states]
+        jobs = [(jax.tree.unflatten(structure, leaves),) for leaves in run.states]
         states, outputs = zip(
             *run_all(lambda state: advance(target, sampler, state, piece), jobs), strict=True
         )

@@ -28,7 +28,9 @@ def maximise_duration(model: RegimeModel, counts: AgeCounts, prior: Prior) -> Ab
 
     def law(free: Float[Array, "K P"]) -> AbstractDuration:
         parts = zip(jnp.split(free, edges, axis=1), leaves, strict=True)
-        return constrain(duration, structure.unflatten([part.reshape(leaf.shape) for part, leaf in parts]))
+        return constrain(
+            duration, jax.tree.unflatten(structure, [part.reshape(leaf.shape) for part, leaf in parts])
+        )
 
     def expected_log_joint(odds: tuple[Array, Array]) -> Float[Array, ""]:
         log_initial, log_moves, _ = dynamics(model, ages, odds)

@@ -5,10 +5,12 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from jaxregime.kernels.execution import any_in_batch
 from jaxregime.model.regime_model import RegimeModel
+from jaxregime.parts.durations import AbstractDuration
 
 MOST_AGES = 2**17
 MOST_AGES_IN_JIT = 8192
@@ -29,14 +31,17 @@ def fixed_ages(model: RegimeModel) -> int | None:
     return 2 if model.duration is None else model.duration.ages or model.duration.exact_ages
 
 
-def uncapped_ages(model: RegimeModel, rows: int) -> int:
-    """With this many, no spell that begins in the series is lumped, and the first is lumped exactly.
+def _covering(duration: AbstractDuration, rows: int) -> int:
+    """With this many ages no spell that begins in the series is lumped, and the first is lumped exactly.
 
     Under Z that holds only roughly, so the ages then reach back before the series too.
     """
-    duration = model.duration
-    reaches_back = duration is not None and duration.shifts is not None and duration.censored
-    return fixed_ages(model) or max(rows, 2) + _AGES_BEFORE_SERIES * reaches_back
+    return max(rows, 2) + _AGES_BEFORE_SERIES * (duration.shifts is not None and duration.censored)
+
+
+def uncapped_ages(model: RegimeModel, rows: int) -> int:
+    """The range that cannot bind, unless the model fixes another."""
+    return fixed_ages(model) or _covering(model.duration, rows)  # type: ignore[arg-type]
 
 
 def _capped(ages: int, most: int) -> int:
@@ -67,11 +72,11 @@ def more_ages(model: RegimeModel, rows: int, ages: int) -> int:
     return _capped(_GROWTH * ages, uncapped_ages(model, rows))
 
 
-def binds(model: RegimeModel, rows: int, ages: int, doubt: Float[Array, ""]) -> Bool[Array, ""]:
+def binds(model: RegimeModel, rows: int, ages: int, doubt: Float[Array, ""]) -> Any:
     """Whether more ages would change the log likelihood by over the square root of the rounding unit."""
-    unbounded = model.duration and model.replace(duration=model.duration.replace(ages=None))
-    can_bind = unbounded is not None and ages < uncapped_ages(unbounded, rows)
-    return (doubt > float(jnp.finfo(doubt.dtype).eps) ** 0.5) & can_bind
+    if model.duration is None or model.duration.exact_ages or ages >= _covering(model.duration, rows):
+        return np.False_
+    return (doubt if is_traced(doubt) else np.asarray(doubt)) > float(jnp.finfo(doubt.dtype).eps) ** 0.5
 
 
 def over_enough_ages(

@@ -39,7 +39,7 @@ def log_likelihood(model: RegimeModel, series: Series) -> Float[Array, ""]:
 
 def ages_bind(model: RegimeModel, series: Series) -> Bool[Array, ""]:
     """Whether the likelihood would change if the recursion told more ages apart."""
-    return _with_ages(semi_markov.log_likelihood, model, series)[1]
+    return jnp.asarray(_with_ages(semi_markov.log_likelihood, model, series)[1])
 
 
 def filter_regimes(model: RegimeModel, series: Series) -> Filtered:

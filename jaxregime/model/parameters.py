@@ -41,7 +41,7 @@ def with_parameters(model: RegimeModel, values: Mapping[str, Array | np.ndarray]
     leaves, structure = jax.tree.flatten(model)
     for name, (position, _) in _located(model).items():
         leaves[position] = values[name]
-    return structure.unflatten(leaves)
+    return jax.tree.unflatten(structure, leaves)
 
 
 def in_units(

@@ -28,7 +28,7 @@ class Checkpoint:
     def read(self) -> Run | None:
         if not self.path.exists():
             return None
-        saved = saving.read(self.path, dict)
+        saved: dict[str, Any] = saving.read(self.path, dict)
         if saved.get("call") != self.call:
             raise ValueError(
                 f"{self.path} is not a checkpoint of this call: the data, the model or a setting differs. "

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
@@ -68,7 +69,7 @@ class Posterior:
         last = self.remaining_duration.iloc[-1]
         today = ", ".join(f"regime {regime} {share:.3f}" for regime, share in rows.iloc[-1].items())
         sections = [
-            f"Posterior of a {self.fit.spec.name} with {self.fit.regimes} "
+            f"Posterior: {self.fit.spec.name} with {self.fit.regimes} "
             f"regime{'s' * (self.fit.regimes > 1)} on {len(rows):,} rows\n{self.sampler}",
             self.estimates.to_string(
                 float_format="{:.4g}".format,
@@ -89,7 +90,7 @@ class Posterior:
         steps = check_count("steps", steps, most=10**6)
         rows = self.fit.schema.arrange(data)
         ends = np.flatnonzero(np.roll(rows.first, -1))
-        each = self._over_draws(lambda *given: forecasting.forecast(*given, steps, ends), rows, draws)
+        each = self._over_draws(partial(forecasting.forecast, steps=steps, origins=ends), rows, draws)
         if np.isnan(each.regimes).any():
             self.fit.filter(data)  # names the row
         mixed = jax.tree.map(lambda x: x.mean(axis=0), each)
@@ -154,7 +155,9 @@ def in_users_units(fit: Fit, standardised: dict[str, np.ndarray]) -> dict[str, n
 
 
 def _rebuild(**contents: Any) -> Fit | Posterior:
-    return Posterior(**contents | {"fit": Fit(**contents["fit"])}) if "fit" in contents else Fit(**contents)
+    if "fit" not in contents:
+        return Fit(**contents)
+    return Posterior(Fit(**contents.pop("fit")), **contents)
 
 
 def load(path: str | os.PathLike[str]) -> Any:

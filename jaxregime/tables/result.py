@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
@@ -121,7 +122,7 @@ class Fit:
         table = pd.DataFrame(lengths, self._labels, ["mean", *quantile_names(levels)])
         if isinstance(model.duration, NegativeBinomial):
             table["shape"] = model.duration.shapes
-        if model.duration is not None and model.duration.shifts is not None:
+        if model.duration is not None and model.transition.driver is not None:
             z = self.schema.categorical[model.transition.driver]
             table[[f"shift at {z.name} = {level}" for level in z.levels]] = model.duration.shifts
         return table
@@ -180,7 +181,9 @@ class Fit:
         Columns 0 to `steps - 1` hold the probability of that many more rows.
         """
         steps = check_count("steps", steps, least=0, most=10**5)
-        rows, result = self._run(lambda *given: inference.remaining_duration(*given, quantiles, steps), data)
+        rows, result = self._run(
+            partial(inference.remaining_duration, quantiles=quantiles, steps=steps), data
+        )
         _refuse_impossible(rows, np.isnan(result.mean))
         names = ["mean", *quantile_names(quantiles), *range(steps)]
         return pd.DataFrame(np.column_stack(result)[: len(rows.first)], rows.frame.index, names)

@@ -168,7 +168,7 @@ def posterior(
     with jax.enable_x64(True):
         series = start.schema.encode(rows, start.parameters)
         prior = ModelPrior(start.parameters, series, priors, start.schema.units)
-        target = Target(*jax.device_put((prior, series)), smooth_regimes(start.parameters, series).smoothed)
+        target = jax.device_put(Target(prior, series, smooth_regimes(start.parameters, series).smoothed))
         sampler = _sampler(start, target, method, filter, warmup, seed)
         settings: dict[str, Any] = {"chains": chains, "stride": stride, "seed": seed}
         call = (
@@ -177,7 +177,9 @@ def posterior(
             repr((spec, sampler, settings, {name: type(p) for name, p in priors.items()})),
         )
         store = None if checkpoint is None else Checkpoint(checkpoint, call)
-        runs = running.run_chains(target, sampler, draws=draws, resume=store and store.read(), **settings)
+        runs = running.run_chains(
+            target, sampler, draws=draws, resume=store.read() if store else None, **settings
+        )
         with (
             contextlib.closing(store.following(runs) if store else runs) as watched,
             tqdm(
@@ -187,7 +189,7 @@ def posterior(
             for run in watched:
                 bar.update(min(run.done, bar.total) - bar.n)
         found = run.joined().pick(slice(draws), slice(-(-draws // stride)))
-        orders = review.match(found.overlap, _interchangeable(start, target, priors))
+        orders = review.match(np.asarray(found.overlap), _interchangeable(start, target, priors))
         result = _finish(start, rows.frame.index, _describe(sampler, chains, draws), found, orders, stride)
     for caution in result.cautions:
         warnings.warn(caution, stacklevel=2)

@@ -142,7 +142,7 @@ def _migrate(described: Any, version: int) -> Any:
     if not isinstance(described, dict):
         return described
     described = {key: _migrate(value, version) for key, value in described.items()}
-    if version == 1 and "table" in described:  # a mapping from name to cells, with the index first
+    if version == 1 and list(described) == ["table"]:  # a mapping from name to cells, with the index first
         (name, labels), *columns = described["table"]["mapping"]
         names, cells = map(list, zip(*columns, strict=True))
         return {"frame": [{"index": [labels, "int64", name]}, {"index": [names, "str", None]}, cells]}

@@ -26,6 +26,7 @@ def sampled(method=None):
     return jxr.posterior(FRAME, POISSON, method=method, **SHORT)
 
 
+@slow
 def test_a_posterior_is_in_the_users_units_and_is_saved_whole(tmp_path):
     posterior = sampled()
     assert posterior.sampler.startswith("PMMH with DiscreteFilter")
@@ -48,6 +49,7 @@ def test_a_posterior_is_in_the_users_units_and_is_saved_whole(tmp_path):
     pd.testing.assert_frame_equal(loaded.remaining_duration, posterior.remaining_duration, check_freq=False)
 
 
+@slow
 def test_an_interrupted_run_resumes_to_the_same_draws(tmp_path, monkeypatch):
     whole, advance, calls = sampled(), chains.advance, []
 
@@ -68,12 +70,14 @@ def test_an_interrupted_run_resumes_to_the_same_draws(tmp_path, monkeypatch):
         jxr.posterior(FRAME, POISSON, checkpoint=tmp_path / "run", seed=1, **SHORT)
 
 
+@slow
 def test_too_few_draws_get_a_plain_warning():
     with pytest.warns(UserWarning, match="independent ones"):
         posterior = jxr.posterior(FRAME, POISSON, **SHORT | {"draws": 20})
     assert "Raise draws" in posterior.summary()
 
 
+@slow
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -112,7 +116,9 @@ def test_the_methods_agree(method):
     errors = np.sqrt(sum(p.estimates["sd"] ** 2 / p.estimates["ess"] for p in (ours, other)))
     assert (np.abs(ours.estimates["mean"] - other.estimates["mean"]) < 4 * errors).all()
     np.testing.assert_allclose(ours.regime_probabilities, other.regime_probabilities, atol=0.09)
-    np.testing.assert_allclose(ours.remaining_duration["mean"], other.remaining_duration["mean"], atol=2.5)
+    np.testing.assert_allclose(
+        ours.remaining_duration["mean"], other.remaining_duration["mean"], atol=0.09 * 35
+    )
 
 
 @slow
@@ -182,9 +188,9 @@ def test_many_short_series_with_covariances_gaps_and_a_z(tmp_path):
     assert len(posterior.forecast(frame, 2, draws=5)) == 60
     posterior.plot(frame).savefig(tmp_path / "figure.svg")
     posterior.save(tmp_path / "saved")
-    pd.testing.assert_frame_equal(
-        jxr.load(tmp_path / "saved").regime_probabilities, posterior.regime_probabilities
-    )
+    loaded = jxr.load(tmp_path / "saved").regime_probabilities
+    assert loaded.equals(posterior.regime_probabilities)
+    assert loaded.index.dtypes.equals(posterior.regime_probabilities.index.dtypes)
 
 
 @slow

@@ -53,6 +53,22 @@ def test_a_file_of_format_version_1_still_opens():
     np.testing.assert_allclose(fit.score(every_kind_of_column()), fit.log_likelihood, rtol=1e-10)
     assert all(graph.has_edge("up", "cut") for graph in fit.graphs)
     assert "GBN-HMM with 2 regimes on 60 rows" in fit.summary()
+    assert (fit.starts.index.name, fit.selection["chosen"].to_dict()) == ("start", {2: True, 3: False})
+    assert (fit.prior.duration, fit.spec.duration, fit.parameters.duration) == (1, None, None)
+
+
+def posterior_with_durations():
+    frame = every_kind_of_column()[["up", ("x", 1)]].to_period()
+    return jxr.posterior(frame, jxr.hsmm(2, z="up"), chains=2, warmup=50, draws=10)
+
+
+def test_a_file_of_format_version_2_still_opens():
+    """It holds `posterior_with_durations()`."""
+    posterior, frame = jxr.load(VERSION_1.with_name("version_2.npz")), every_kind_of_column().to_period()
+    np.testing.assert_allclose(posterior.fit.score(frame), posterior.fit.log_likelihood, rtol=1e-9)
+    assert posterior.remaining_duration.index.equals(frame.index)
+    assert posterior.draws["shifts"].shape == (2, 10, 2, 2)
+    assert "Posterior: SDO-HSMM with 2 regimes on 60 rows" in posterior.summary()
 
 
 def test_an_interrupted_save_leaves_the_old_file(tmp_path, monkeypatch):

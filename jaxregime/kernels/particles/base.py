@@ -2,7 +2,7 @@
 
 import abc
 import functools
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 import equinox as eqx
 import jax
@@ -56,7 +56,7 @@ class AbstractFilter(eqx.Module):
             return Estimate(total, _draw_path(spells, cloud, path_key))
 
         @estimate.defjvp
-        def refuse(*_: object) -> None:
+        def refuse(*_: object) -> NoReturn:
             raise TypeError(
                 "A particle filter's likelihood is noisy and has no gradient, so NUTS and SVI would be wrong "
                 "on it. Sample with jaxregime.bayes.PMMH, or use the exact likelihood."
@@ -69,18 +69,17 @@ def _draw_path(spells: Spells, cloud: Cloud, key: PRNGKeyArray) -> Path:
     """A particle's age says where its spell began, so there is one draw for each spell."""
     rows = spells.rows
     number = jnp.arange(len(rows.end), dtype=jnp.int32)
-    series_began = lax.cummax(jnp.where(rows.restart, number, 0))
     uniforms = jax.random.uniform(key, number.shape, cloud.log_weights.dtype)
     last = jnp.max(jnp.where(rows.valid, number, 0))
 
     def loop(uniforms: Array, last: Array, log_moves: Moves, arrays: tuple) -> Array:
         def earlier_spell(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             end, following, marks = carry
-            row, cloud, series_began = jax.tree.map(lambda x: x[jnp.minimum(end, len(x) - 1)], arrays)
+            row, cloud, position = jax.tree.map(lambda x: x[jnp.minimum(end, len(x) - 1)], arrays)
             log_jump = log_moves_from(log_moves, row, cloud.regimes, cloud.ages)[1][:, following]
             picked = draw_level(uniforms[end], softmax(cloud.log_weights + jnp.where(row.end, 0, log_jump)))
             regime, age = cloud.regimes[picked], cloud.ages[picked]
-            began = jnp.maximum(end - age, series_began)
+            began = end - jnp.minimum(age, position)
             mark = jnp.stack([regime, age - (end - began)])
             return began - 1, regime, lax.dynamic_update_index_in_dim(marks, mark, began, 0)
 
@@ -90,6 +89,6 @@ def _draw_path(spells: Spells, cloud: Cloud, key: PRNGKeyArray) -> Path:
     size, regimes = cloud.ages.shape[1], len(spells.log_initial)
     if is_short_reduction(size, size * spells.log_moves.jump[..., 0].size):
         loop = functools.partial(single_kernel, loop, states=regimes, steps=len(number))
-    marks = loop(uniforms, last, spells.log_moves, (rows, cloud, series_began))
+    marks = loop(uniforms, last, spells.log_moves, (rows, cloud, spells.positions))
     began = lax.cummax(jnp.where(marks[:, 0] >= 0, number, 0))
     return with_true_ages(Path(*marks[began].T), rows.restart)

@@ -115,8 +115,11 @@ def _at_first_rows(spells: Spells, count: int, key: PRNGKeyArray, kept: Path | N
             carry[2].at[row].set(log_weights),
         )
 
-    blank = (jnp.zeros((rows, regimes, count), kind) for kind in (jnp.int32, dtype))
-    return lax.while_loop(lambda carry: carry[0] < rows, sample, (jnp.int32(0), *blank))[1:]
+    blank = jnp.zeros((rows, regimes, count), dtype)
+    _, ages, log_weights = lax.while_loop(
+        lambda carry: carry[0] < rows, sample, (jnp.int32(0), blank.astype(jnp.int32), blank)
+    )
+    return ages, log_weights
 
 
 class DiscreteFilter(AbstractFilter):

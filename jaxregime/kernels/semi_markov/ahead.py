@@ -128,7 +128,7 @@ def remaining_on_path(
     number = jnp.arange(len(regimes), dtype=jnp.int32)
     log_stay = jax.vmap(functools.partial(log_moves_from, spells.log_moves))(rows, regimes, ages)[0]
     if ignore_first_age:  # its age on the path may be a lumped one
-        position = number - lax.cummax(jnp.where(rows.restart, number, 0))
+        position = spells.positions
         first = rows.end & rows.valid & (ages >= position)
         by_position = lax.cond(
             first.any(), _first_spell, lambda wait, _: wait.log_stay, wait, spells.log_initial

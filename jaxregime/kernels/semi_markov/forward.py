@@ -220,6 +220,10 @@ def run_forward(
     log_predictive = jnp.where(spells.valid, arithmetic.to_log(mass) + recursion.shift, 0)
     # Whatever follows an exit is in doubt by the lumped age's share of it, however unlikely the exit is now.
     counted = spells.valid[:, None] & (arithmetic.to_log(exits) > -jnp.inf)
+    if (
+        len(spells.log_moves.stay) == 1
+    ):  # without Z, a first spell is lumped exactly until a later one could be
+        counted &= (spells.positions >= spells.ages - 1)[:, None]
     doubt = lax.stop_gradient(
         row_sum(long_sum(jnp.where(counted, arithmetic.share(oldest_exits, exits), 0).T) * spells.drift)
     )

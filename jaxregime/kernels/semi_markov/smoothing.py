@@ -85,11 +85,12 @@ def _smooth(arithmetic: Arithmetic, spells: Spells) -> Expected:
         (later, counts), by_row = recursion.run(loop, memory[0], nothing, recursion.moves, given)
         return (later, jax.tree.map(jnp.add, memory[1], counts)), by_row
 
-    summary, (_, counts), by_row = forward.run_backward(spells, recursion, visit, (nothing[0], nothing))
-    by_row = recursion.to_rows(by_row)
-    return Expected(
-        summary, normalise(by_row[:, 0]), *counts, None if spells.log_driver is None else by_row[:, 1:]
+    summary, (_, (starts, moves)), by_row = forward.run_backward(
+        spells, recursion, visit, (nothing[0], nothing)
     )
+    by_row = recursion.to_rows(by_row)
+    driver = None if spells.log_driver is None else by_row[:, 1:]
+    return Expected(summary, normalise(by_row[:, 0]), starts, moves, driver)
 
 
 run_filter: Callable[[Spells], Summary] = in_either_arithmetic(_filter)

@@ -48,6 +48,12 @@ class Spells(NamedTuple):
         return jnp.abs(jnp.diff(finite_log(self.log_moves.stay[..., -2:]))).max(axis=(0, 2))
 
     @property
+    def positions(self) -> Int[Array, " T"]:
+        """Each row's number within its series."""
+        number = jnp.arange(len(self.first), dtype=jnp.int32)
+        return number - lax.cummax(jnp.where(self.first | ~self.valid, number, 0))
+
+    @property
     def rows(self) -> Rows:
         restart = self.first | ~self.valid
         log_emission = jnp.where(self.valid[:, None], self.log_emission, 0)

@@ -214,7 +214,7 @@ class Network(AbstractDiscrete):
 
     def supports(self) -> Self:
         def used(parents: Bool[Array, " N"]) -> Bool[Array, " Q"]:
-            return used_rows(parents, self.cardinalities, self.levels, self.max_parents)
+            return used_rows(parents, jnp.asarray(self.cardinalities), self.levels, self.max_parents)
 
         allowed = jax.vmap(jax.vmap(used))(self.adjacency.mT)[..., None] & self._real_levels
         return self.replace(counts=Simplex(allowed, normalised=False))
