@@ -163,7 +163,8 @@ def estimate_variance(target: Target, sampler: Sampler, seed: int) -> float:
 
 def with_enough_particles(target: Target, sampler: Sampler, seed: int) -> Sampler:
     while (variance := estimate_variance(target, sampler, seed)) > _MOST_VARIANCE:
-        particles = sampler.filter.particles * (2 if variance < 4 * _MOST_VARIANCE else 4)
+        # From 8 that gives 15 and 29, which still compile to one kernel.
+        particles = 1 + (sampler.filter.particles - 1) * (2 if variance < 4 * _MOST_VARIANCE else 4)
         sampler = dataclasses.replace(
             sampler, filter=dataclasses.replace(sampler.filter, particles=particles)
         )

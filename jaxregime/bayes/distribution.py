@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import numpyro
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, PRNGKeyArray
@@ -14,6 +15,7 @@ from numpyro import distributions
 from numpyro.primitives import Messenger
 
 from jaxregime.kernels.semi_markov.spells import Path
+from jaxregime.model.ages import is_traced
 from jaxregime.model.inference import log_likelihood
 from jaxregime.model.observations import make_series
 from jaxregime.model.regime_model import RegimeModel
@@ -37,7 +39,9 @@ class RegimeSeries(distributions.Distribution):
         super().__init__(event_shape=(length, columns), validate_args=False)
 
     def series(self, value: Float[ArrayLike, "T columns"]) -> Series:
-        cells: Any = value
+        cells: Any = (
+            value if is_traced(value) else np.asarray(value)
+        )  # so that gaps are found under `jit` too
         if jnp.shape(cells) != self.event_shape:
             raise ValueError(f"Expected rows by columns, {self.event_shape}; got {jnp.shape(cells)}.")
         values, levels = cells[:, : self.model.emission.width], cells[:, self.model.emission.width :]

@@ -1,9 +1,10 @@
 """The best of several starts, for many problems in one batch."""
 
-import functools
 import itertools
+import statistics
 from collections.abc import Sequence
-from typing import NamedTuple
+from functools import partial
+from typing import NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -16,6 +17,8 @@ from jaxregime.model.ages import first_ages, more_ages
 from jaxregime.model.regime_model import RegimeModel
 from jaxregime.parts.prior import Prior
 from jaxregime.parts.series import Series
+
+Item = TypeVar("Item")
 
 
 class Settings(NamedTuple):
@@ -41,47 +44,60 @@ def best_start(climbs: Sequence[Climb]) -> int:
     )
 
 
-def climb_from_starts(problems: Sequence[Problem], settings: Settings, title: str) -> list[list[Climb]]:
-    """Each problem's result from each start. One regime needs only one."""
+class _Job(NamedTuple):
+    start: RegimeModel
+    series: Series
+    ages: int
+
+
+def _climb_all(jobs: Sequence[_Job], settings: Settings, title: str | None) -> list[Climb]:
     capacity = 1 << max(settings.max_iter, MAX_ITER).bit_length()  # so that max_iter rarely recompiles
-    key = jax.random.key(settings.seed)
-    title = title if settings.progress else ""
 
     def run(start: RegimeModel, series: Series, *, ages: int) -> Climb:
-        limits = (settings.max_iter, settings.tol)
-        return climb(
-            start, series, settings.prior, *limits, optimiser=settings.optimiser, capacity=capacity, ages=ages
+        given = (start, series, settings.prior, settings.max_iter, settings.tol)
+        return climb(*given, optimiser=settings.optimiser, capacity=capacity, ages=ages)
+
+    ends = {
+        ages: iter(
+            run_all(partial(run, ages=ages), [job[:2] for job in jobs if job.ages == ages], progress=title)
         )
-
-    def draw(blank: RegimeModel, series: Series, number: int) -> RegimeModel:
-        return draw_start(blank, series, key, number, settings.prior)
-
-    counts = [settings.restarts if problem.regimes > 1 else 1 for problem in problems]
-    owners = [problem for problem, count in zip(problems, counts, strict=True) for _ in range(count)]
-    numbers = itertools.chain(*map(range, counts))
-    starts = run_all(
-        draw,
-        [(*problem[:2], number) for problem, number in zip(owners, numbers, strict=True)],
-        progress=title,
-    )
-    pending = {
-        job: (start, first_ages(start, len(problem.series.valid)))
-        for job, (start, problem) in enumerate(zip(starts, owners, strict=True))
+        for ages in sorted({job.ages for job in jobs})
     }
-    groups = [range(*ends) for ends in itertools.pairwise(itertools.accumulate(counts, initial=0))]
-    climbs: dict[int, Climb] = {}
-    used: dict[int, int] = {}
-    while pending:
-        for ages in sorted({ages for _, ages in pending.values()}):
-            jobs = {job: (start, owners[job].series) for job, (start, own) in pending.items() if own == ages}
-            ends = run_all(functools.partial(run, ages=ages), list(jobs.values()), progress=title)
-            climbs.update(zip(jobs, ends, strict=True))
-            used.update(dict.fromkeys(jobs, ages))
-        # Only a start that leads is worth the cost of more ages.
-        leaders = (group[best_start([climbs[job] for job in group])] for group in groups)
-        pending = {
-            job: (climbs[job].model, more_ages(climbs[job].model, len(owners[job].series.valid), used[job]))
-            for job in leaders
-            if climbs[job].status == Status.AGES_BIND
-        }
-    return [[climbs[job] for job in group] for group in groups]
+    return [next(ends[job.ages]) for job in jobs]
+
+
+def _split(items: Sequence[Item], counts: Sequence[int]) -> list[list[Item]]:
+    remaining = iter(items)
+    return [list(itertools.islice(remaining, count)) for count in counts]
+
+
+def climb_from_starts(problems: Sequence[Problem], settings: Settings, title: str) -> list[list[Climb]]:
+    """Each problem's result from each start. One regime needs only one."""
+    key, bar = jax.random.key(settings.seed), title if settings.progress else None
+    counts = [settings.restarts if problem.regimes > 1 else 1 for problem in problems]
+    drawn = run_all(
+        lambda blank, series, number: draw_start(blank, series, key, number, settings.prior),
+        [
+            (*problem[:2], number)
+            for problem, count in zip(problems, counts, strict=True)
+            for number in range(count)
+        ],
+        progress=bar,
+    )
+    jobs = []
+    for starts, (_, series, _) in zip(_split(drawn, counts), problems, strict=True):
+        ages = statistics.median_high(first_ages(start, len(series.valid)) for start in starts)
+        jobs += [_Job(start, series, ages) for start in starts]
+    climbs = _climb_all(jobs, settings, bar)
+
+    # Where the range of ages binds, only a start that leads is worth going on from with more.
+    groups = _split(range(len(jobs)), counts)
+    while True:
+        leaders = (group[best_start([climbs[number] for number in group])] for group in groups)
+        if not (bound := [number for number in leaders if climbs[number].status == Status.AGES_BIND]):
+            return _split(climbs, counts)
+        for number in bound:
+            model, (_, series, ages) = climbs[number].model, jobs[number]
+            jobs[number] = _Job(model, series, more_ages(model, len(series.valid), ages))
+        for number, end in zip(bound, _climb_all([jobs[n] for n in bound], settings, bar), strict=True):
+            climbs[number] = end

@@ -16,7 +16,7 @@ MOST_AGES = 2**17
 MOST_AGES_IN_JIT = 8192
 _FEWEST_AGES = 128
 _GROWTH, _GROWTH_IN_JIT = 4, 8  # inside `jit` each range is compiled, whether or not it runs
-_MEANS_COVERED = 3
+_SPELLS_COVERED = 2
 _AGES_BEFORE_SERIES = 1024
 
 Result = TypeVar("Result")
@@ -52,14 +52,14 @@ def first_ages(model: RegimeModel, rows: int) -> int:
     """The range to try first."""
     ages = _FEWEST_AGES
     if model.duration is not None and not is_traced(model.duration):
-        while ages < min(_MEANS_COVERED * model.duration.longest_mean(), MOST_AGES):
+        while ages < min(_SPELLS_COVERED * model.duration.long_spell(), MOST_AGES):
             ages *= _GROWTH
     return fixed_ages(model) or _capped(ages, uncapped_ages(model, rows))
 
 
 def law_ages(model: RegimeModel) -> int:
     """Enough to hold the laws themselves, whatever the series."""
-    longest = 1.0 if model.duration is None else model.duration.longest_mean()
+    longest = 1.0 if model.duration is None else model.duration.long_spell()
     return fixed_ages(model) or min(1 << int(_FEWEST_AGES + 16 * longest).bit_length(), MOST_AGES)
 
 

@@ -21,6 +21,7 @@ from jaxregime.model.spells import to_spells
 from jaxregime.parts.series import Series
 
 QUANTILES = (0.1, 0.5, 0.9)
+MOST_REMAINING_CELLS = 2 * 10**8
 DEFAULT_FILTER = DiscreteFilter()
 
 
@@ -80,6 +81,8 @@ def remaining_duration(
     levels = np.asarray(quantiles, float)
     if levels.ndim != 1 or not ((levels > 0) & (levels < 1)).all():
         raise ValueError(f"quantiles must be a list of numbers between 0 and 1; got {quantiles!r}.")
+    if not 0 <= steps * len(series.valid) <= MOST_REMAINING_CELLS:
+        raise ValueError(f"Rows times steps must be from 0 to {MOST_REMAINING_CELLS:,}; got {steps:,} steps.")
     function = functools.partial(semi_markov.remaining_duration, model, series, jnp.asarray(levels), steps)
     return over_enough_ages(function, model, len(series.valid) + 4 * MOST_AGES)[0]
 

@@ -53,8 +53,8 @@ class AbstractDuration(AbstractPart):
         log_odds = self.log_odds(ages)
         return log_odds, log_odds[None] + (0 if self.shifts is None else self.shifts.T[..., None])
 
-    def longest_mean(self) -> float:
-        """A hint for the first range of ages to try."""
+    def long_spell(self) -> float:
+        """The mean length of the spell that a row lies in, in the slowest regime. It guides the ages."""
         return 1.0
 
     @abc.abstractmethod
@@ -82,7 +82,7 @@ class _AbstractCount(AbstractDuration):
         if not isinstance(values, jax.core.Tracer) and not all(0 < x < np.inf for x in values.tolist()):
             raise ValueError(f"{name} must be positive and finite; got {values.tolist()}.")
 
-    def longest_mean(self) -> float:
+    def long_spell(self) -> float:
         return 1 + float(np.asarray(self.rates).max())
 
     def with_rates(self, rates: Float[Array, " K"]) -> Self:
@@ -126,6 +126,9 @@ class NegativeBinomial(_AbstractCount):
     def log_odds(self, ages: int) -> Float[Array, "K D"]:
         log_p0 = -self.shapes * jnp.log1p(self.rates / self.shapes)
         return count_log_odds(log_p0, 1 / self.shapes, self.rates, ages)
+
+    def long_spell(self) -> float:
+        return 1 + float((np.asarray(self.rates) * (1 + 1 / np.asarray(self.shapes))).max())
 
     def supports(self) -> Self:
         return super().supports().replace(shapes=_SHAPE)

@@ -18,7 +18,7 @@ from jaxregime.bayes.priors import ModelPrior
 from jaxregime.kernels.particles.base import AbstractFilter
 from jaxregime.kernels.particles.bootstrap import BootstrapFilter
 from jaxregime.kernels.particles.discrete import DiscreteFilter
-from jaxregime.model.ages import first_ages, fixed_ages, law_ages
+from jaxregime.model.ages import first_ages, fixed_ages, law_ages, uncapped_ages
 from jaxregime.model.inference import QUANTILES, smooth_regimes
 from jaxregime.model.parameters import supports
 from jaxregime.parts.supports import Covariance, Simplex, count_parameters
@@ -40,12 +40,20 @@ def _sampler(
     start: Fit, target: Target, method: Method | None, filter: Any, warmup: int, seed: int
 ) -> Sampler:
     model, size = start.parameters, int(jax.jit(count_parameters)(start.parameters))
-    ages = first_ages(model, len(target.series.valid))
+    rows = len(target.series.valid)
+    ages = first_ages(model, rows)
     if method is None:
         few = size <= (_MOST_FOR_PMMH_IF_LONG if ages > _LONG_AGES else _MOST_FOR_PMMH)
         method = "pmmh" if few and not fixed_ages(model) else "nuts"
     steps = {"pmmh": -(-size // 3), "gibbs": 1, "nuts": 1}[method]
-    sampler = Sampler(method, _FILTERS.get(filter, filter), warmup, steps, ages, law_ages(model))
+    sampler = Sampler(
+        method,
+        _FILTERS.get(filter, filter),
+        warmup,
+        steps,
+        ages,
+        max(law_ages(model), uncapped_ages(model, rows)),
+    )
     return (
         running.with_enough_particles(target, sampler, seed)
         if filter in _FILTERS and method != "nuts"

@@ -75,6 +75,8 @@ class Spec:
             raise ValueError(
                 f"Unknown duration {self.duration!r}. Choose from {', '.join(get_args(Duration))}."
             )
+        if not isinstance(self.censored, bool) or not (self.censored or self.duration):
+            raise ValueError(f"censored is True or, with a duration, False; got {self.censored!r}.")
         if self.max_parents is not None:
             check_count("max_parents", self.max_parents, least=0)
 

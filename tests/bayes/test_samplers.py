@@ -195,7 +195,10 @@ def test_the_distribution_keeps_gaps_and_refuses_other_shapes():
         jxr.DiagonalGaussian([[0], [3]], [[1], [1]]),
     )
     y = np.array([[0.5], [np.nan], [2.5], [3]])
-    np.testing.assert_allclose(RegimeSeries(model, 4).log_prob(y), -5.487472, atol=1e-6)
+    given = jnp.asarray(y)
+    np.testing.assert_allclose(
+        jax.jit(lambda m: RegimeSeries(m, 4).log_prob(given))(model), -5.487472, atol=1e-6
+    )
     layout = RegimeSeries(model, jxr.make_series(model, y))
     np.testing.assert_allclose(jax.jit(layout.log_prob)(np.stack([y, y])), [-5.487472] * 2, atol=1e-6)
     with pytest.raises(ValueError, match=r"rows by columns, \(4, 1\)"):
