@@ -84,7 +84,7 @@ def test_pmmh_on_a_users_model():
 
 
 @pytest.mark.parametrize(
-    ("method", "warmup", "steps", "thinning"), [("pmmh", 500, 3, 30), ("nuts", 150, 1, 8)]
+    ("method", "warmup", "steps", "thinning"), [("pmmh", 500, 2, 45), ("nuts", 150, 1, 8)]
 )
 def test_the_default_samplers_from_their_own_starts(method, warmup, steps, thinning):
     """`posterior` takes PMMH for this model, and NUTS for larger ones."""

@@ -8,7 +8,15 @@ from scipy import optimize, special
 
 import jaxregime as jxr
 from jaxregime.parts.supports import constrain, count_parameters, unconstrain
-from tests.examples import KINDS, equivalence_class, random_gaussian, random_model, two_networks, with_gaps
+from tests.examples import (
+    KINDS,
+    equivalence_class,
+    random_gaussian,
+    random_model,
+    two_networks,
+    with_durations,
+    with_gaps,
+)
 
 pytestmark = pytest.mark.usefixtures("x64")
 
@@ -221,12 +229,14 @@ def test_parameter_counts(kind, transitions):
     assert count_parameters(model) == 1 + transitions + tables
 
 
-def test_lowering_for_cuda_has_full_precision_and_no_callbacks(monkeypatch):
+@pytest.mark.parametrize("law", [None, "negative_binomial"])
+def test_lowering_for_cuda_has_full_precision_and_no_callbacks(monkeypatch, law):
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     with jax.enable_x64(False), jax.numpy_rank_promotion("raise"):
         model = mixed_model(np.random.default_rng(0))
+        model = with_durations(np.random.default_rng(0), model, law) if law else model
         series = jxr.make_series(model, np.ones((33, 4)), np.zeros((33, 3), int))
-        text = jxr.em.trace(model, series).lower(lowering_platforms=("cuda",)).as_text()
+        text = jax.jit(jxr.em).trace(model, series).lower(lowering_platforms=("cuda",)).as_text()
     products = [line for line in text.splitlines() if "dot_general" in line]
     assert products
     assert all("HIGHEST" in line for line in products)

@@ -9,6 +9,7 @@ from scipy import stats
 
 import jaxregime as jxr
 from jaxregime.bayes import chains, review
+from jaxregime.learn import batches
 from jaxregime.model import semi_markov
 from jaxregime.model.parameters import parameters
 from tests.examples import dated, poster_frame, random_model, sticky_path, two_networks, with_durations
@@ -119,6 +120,23 @@ def test_the_methods_agree(method):
     np.testing.assert_allclose(
         ours.remaining_duration["mean"], other.remaining_duration["mean"], atol=0.09 * 35
     )
+
+
+@slow
+def test_chains_that_are_stacked_as_on_an_accelerator_give_the_same_posterior(monkeypatch):
+    on_threads = sampled().estimates
+    monkeypatch.setattr(batches, "on_cpu", lambda: False)
+    stacked = jxr.posterior(FRAME, POISSON, **SHORT).estimates
+    assert (np.abs(stacked["mean"] - on_threads["mean"]) < 0.25 * on_threads["sd"]).all()
+
+
+@slow
+def test_nuts_widens_a_range_of_ages_that_binds():
+    path = np.repeat([0, 1] * 10 + [0, 1], [10] * 20 + [170, 10])
+    y = np.random.default_rng(0).normal(100 * path)
+    rates = jxr.posterior(y, POISSON, method="nuts", **SHORT).draws["rates"][..., 0]
+    # Nine whole spells of 10 rows and one of 170. The first says little, since any long spell could hold it.
+    np.testing.assert_allclose(rates.mean(), (9 * 9 + 169) / 10, atol=1)
 
 
 @slow

@@ -27,7 +27,10 @@ class Expected(NamedTuple):
 
 
 def in_either_arithmetic(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`function(arithmetic, *arrays)` returns a `Summary`, or a tuple that starts with one."""
+    """`function(arithmetic, *arrays)` returns a `Summary`, or a tuple that starts with one.
+
+    Derivatives go through logs.
+    """
 
     def fast(*arrays: Any) -> tuple[Any, Array]:
         result = function(SCALED, *arrays)
