@@ -1,4 +1,4 @@
-"""Running chains on a `ModelPrior` and a series, in pieces that can be shown, saved and resumed."""
+"""Running chains on a target, in pieces that can be shown, saved and resumed."""
 
 import dataclasses
 import functools
@@ -9,16 +9,16 @@ from typing import Any, Literal, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.flatten_util import ravel_pytree
+import numpyro
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
-from numpyro.distributions import biject_to
+from numpyro import distributions as dist
 from numpyro.infer import NUTS
 from numpyro.infer.util import potential_energy
 
 from jaxregime.bayes.distribution import observe
 from jaxregime.bayes.gibbs import ParticleGibbs
 from jaxregime.bayes.pmmh import PMMH
-from jaxregime.bayes.priors import ModelPrior
+from jaxregime.bayes.target import Target
 from jaxregime.kernels.particles.base import AbstractFilter
 from jaxregime.kernels.semi_markov.spells import Path
 from jaxregime.learn.batches import run_all
@@ -26,25 +26,18 @@ from jaxregime.model import markov, semi_markov
 from jaxregime.model.ages import more_ages, uncapped_ages
 from jaxregime.model.parameters import parameters
 from jaxregime.model.regime_model import RegimeModel
-from jaxregime.parts.series import Series
 
 Method = Literal["pmmh", "nuts", "gibbs"]
 
 # Chains run on threads, which share numpyro's stack of handlers. Compiled code no longer touches it.
 _TRACING = threading.Lock()
-_SITE = "series"
-_SCATTER = 3.0  # of the chains' starts, in first step sizes
+_FREE, _SITE = "free", "series"
+_SCATTER = 3.0  # of the chains' starts, in the target's scales
 _MOST_VARIANCE = 0.5  # of the log likelihood's estimate
 _PILOT_RUNS = 40
 _MOST_DOUBT = 1e-3  # far below Monte Carlo error
 _ROWS_IN_PIECE, _MOST_DRAWS_IN_PIECE = 110_000, 100
 _MOST_DENSE_PARAMETERS = 30
-
-
-class Target(NamedTuple):
-    prior: ModelPrior
-    series: Series
-    reference: Float[Array, "T K"]  # the regime probabilities to which draws are matched
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,31 +72,22 @@ def _limited(model: RegimeModel, sampler: Sampler) -> RegimeModel:
 
 def _begin(target: Target, sampler: Sampler, key: PRNGKeyArray, scatter: Array | float) -> tuple[Any, Any]:
     """The kernel, and its state near the template's parameters."""
-    values, step_size = (
-        target.prior.values(),
-        2 / jnp.sqrt(target.series.valid.sum(dtype=target.reference.dtype)),
-    )
-    flat, unravel = ravel_pytree(
-        {s.name: biject_to(s.prior.support).inv(values[s.name]) for s in target.prior.sites}
-    )
     key, noise_key = jax.random.split(key)
-    noise = scatter * jnp.minimum(step_size, 0.2) * jax.random.normal(noise_key, flat.shape, flat.dtype)
+    shape, dtype = jnp.shape(target.scales), target.reference.dtype
 
     def model() -> None:
-        observe(_SITE, _limited(target.prior.sample(), sampler), target.series)
+        anywhere = dist.ImproperUniform(dist.constraints.real_vector, (), shape)
+        regime_model, log_prior = target.at(numpyro.sample(_FREE, anywhere))
+        numpyro.factor("prior", log_prior)
+        observe(_SITE, _limited(regime_model, sampler), target.series)
 
     kernel: Any
     if sampler.method == "nuts":
         potential = functools.partial(potential_energy, model, (), {})
-        kernel = NUTS(
-            potential_fn=potential, step_size=step_size, dense_mass=len(flat) <= _MOST_DENSE_PARAMETERS
-        )
+        kernel = NUTS(potential_fn=potential, dense_mass=shape[0] <= _MOST_DENSE_PARAMETERS)
     else:
-        kernel = {"pmmh": PMMH, "gibbs": ParticleGibbs}[sampler.method](
-            model, sampler.filter, step_size=step_size
-        )
-    # A replaced prior may rule the template's value out.
-    start = unravel(jnp.where(jnp.isfinite(flat), flat, 0) + noise)
+        kernel = {"pmmh": PMMH, "gibbs": ParticleGibbs}[sampler.method](model, sampler.filter, step_size=1.0)
+    start = {_FREE: scatter * jax.random.normal(noise_key, shape, dtype)}
     return kernel, kernel.init(key, sampler.warmup * sampler.steps, start, (), {})
 
 
@@ -114,10 +98,7 @@ def start(target: Target, sampler: Sampler, key: PRNGKeyArray, scatter: Array | 
 
 
 def _record(target: Target, sampler: Sampler, state: Any) -> Draws:
-    sites, series = target.prior.sites, target.series
-    model = target.prior.model(
-        {site.name: biject_to(site.prior.support)(state.z[site.name]) for site in sites}
-    )
+    model, series = target.at(state.z[_FREE])[0], target.series
     path_key, wait_key = jax.random.split(jax.random.fold_in(state.rng_key, 100))
     doubt = jnp.zeros(())
     if sampler.method != "nuts":

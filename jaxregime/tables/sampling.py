@@ -13,8 +13,9 @@ from tqdm import tqdm
 
 from jaxregime.bayes import chains as running
 from jaxregime.bayes import review
-from jaxregime.bayes.chains import Draws, Method, Sampler, Target
+from jaxregime.bayes.chains import Draws, Method, Sampler
 from jaxregime.bayes.priors import ModelPrior
+from jaxregime.bayes.target import Target, make_target
 from jaxregime.kernels.particles.base import AbstractFilter
 from jaxregime.kernels.particles.bootstrap import BootstrapFilter
 from jaxregime.kernels.particles.discrete import DiscreteFilter
@@ -176,7 +177,7 @@ def posterior(
     with jax.enable_x64(True):
         series = start.schema.encode(rows, start.parameters)
         prior = ModelPrior(start.parameters, series, priors, start.schema.units)
-        target = jax.device_put(Target(prior, series, smooth_regimes(start.parameters, series).smoothed))
+        target = make_target(prior, series, smooth_regimes(start.parameters, series).smoothed)
         sampler = _sampler(start, target, method, filter, warmup, seed)
         settings: dict[str, Any] = {"chains": chains, "stride": stride, "seed": seed}
         call = (

@@ -12,6 +12,7 @@ from scipy import stats
 
 import jaxregime as jxr
 from jaxregime.bayes import PMMH, ModelPrior, chains, observe
+from jaxregime.bayes.target import make_target
 from jaxregime.model.parameters import parameters, with_parameters
 from tests.examples import two_normals
 
@@ -95,9 +96,8 @@ def test_the_default_samplers_from_their_own_starts(method, warmup, steps, thinn
 
     def sample(key, series):
         start = jxr.em(jxr.draw_start(blank, series, key), series, max_iter=20).model
-        target = chains.Target(
-            eqx.tree_at(lambda prior: prior.template, prior, start), series, jnp.zeros((ROWS, 2))
-        )
+        centred = eqx.tree_at(lambda prior: prior.template, prior, start)
+        target = make_target(centred, series, jxr.smooth_regimes(start, series).smoothed)
         _, draws = chains.advance(
             target, sampler, chains.start(target, sampler, key), warmup + thinning * (RANKS - 1)
         )

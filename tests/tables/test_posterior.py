@@ -133,8 +133,8 @@ def test_chains_that_are_stacked_as_on_an_accelerator_give_the_same_posterior(mo
 @slow
 def test_nuts_widens_a_range_of_ages_that_binds():
     path = np.repeat([0, 1] * 10 + [0, 1], [10] * 20 + [170, 10])
-    y = np.random.default_rng(0).normal(100 * path)
-    rates = jxr.posterior(y, POISSON, method="nuts", **SHORT).draws["rates"][..., 0]
+    y = np.random.default_rng(0).normal(30 * path)
+    rates = jxr.posterior(y, POISSON, method="nuts", chains=1, warmup=100, draws=100).draws["rates"][..., 0]
     # Nine whole spells of 10 rows and one of 170. The first says little, since any long spell could hold it.
     np.testing.assert_allclose(rates.mean(), (9 * 9 + 169) / 10, atol=1)
 

@@ -1,0 +1,64 @@
+"""A posterior over one free vector, which is zero at the template and has roughly unit scales."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.flatten_util import ravel_pytree
+from jaxtyping import Array, Float
+from numpyro.distributions import biject_to
+
+from jaxregime.bayes.priors import ModelPrior
+from jaxregime.model.regime_model import RegimeModel
+from jaxregime.parts.series import Series
+
+_WIDEST_SCALE = 0.2
+
+
+class Target(NamedTuple):
+    prior: ModelPrior
+    series: Series
+    reference: Float[Array, "T K"]  # the regime probabilities to which draws are matched
+    scales: Float[Array, " P"] | float
+
+    def at(self, free: Float[Array, " P"]) -> tuple[RegimeModel, Float[Array, ""]]:
+        """The model, and the prior's log density in these coordinates, up to a constant."""
+        centre, unravel = _centre(self.prior)
+        unconstrained, draws, terms = unravel(centre + self.scales * free), {}, []
+        for site in self.prior.sites:
+            onto, point = biject_to(site.prior.support), unconstrained[site.name]
+            draws[site.name] = value = onto(point)
+            terms.append(site.prior.log_prob(value).sum() + onto.log_abs_det_jacobian(point, value).sum())
+        return self.prior.model(draws), jnp.sum(jnp.stack(terms))
+
+
+def _centre(prior: ModelPrior) -> tuple[Float[Array, " P"], Callable[[Array], dict[str, Array]]]:
+    values = prior.values()
+    flat, unravel = ravel_pytree(
+        {site.name: biject_to(site.prior.support).inv(values[site.name]) for site in prior.sites}
+    )
+    return jnp.where(
+        jnp.isfinite(flat), flat, 0
+    ), unravel  # a replaced prior may rule the template's value out
+
+
+@jax.jit
+def make_target(prior: ModelPrior, series: Series, reference: Float[Array, "T K"]) -> Target:
+    """Scales follow from the number of rows, unless the emissions' curvature shows a finer one."""
+    unscaled, origin = Target(prior, series, reference, 1.0), jnp.zeros_like(_centre(prior)[0])
+
+    def given_regimes(free: Float[Array, " P"]) -> Float[Array, ""]:
+        return jnp.sum(
+            reference * jnp.where(reference > 0, unscaled.at(free)[0].emission.log_prob(series), 0)
+        )
+
+    def curvature(direction: Float[Array, " P"]) -> Float[Array, ""]:
+        def slope(free: Array) -> Array:
+            return jax.jvp(given_regimes, (free,), (direction,))[1]
+
+        return jax.jvp(slope, (origin,), (direction,))[1]
+
+    usual = jnp.minimum(2 / jnp.sqrt(reference.sum()), _WIDEST_SCALE)
+    curvatures = jax.lax.map(curvature, jnp.eye(len(origin), dtype=origin.dtype))
+    return unscaled._replace(scales=jnp.fmin(usual, jnp.abs(curvatures) ** -0.5))
