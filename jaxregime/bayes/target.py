@@ -22,6 +22,7 @@ class Target(NamedTuple):
     reference: Float[Array, "T K"]  # the regime probabilities to which draws are matched
     scales: Float[Array, " P"] | float
 
+    @jax.jit
     def at(self, free: Float[Array, " P"]) -> tuple[RegimeModel, Float[Array, ""]]:
         """The model, and the prior's log density in these coordinates, up to a constant."""
         centre, unravel = _centre(self.prior)
