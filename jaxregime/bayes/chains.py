@@ -83,7 +83,6 @@ def _begin(target: Target, sampler: Sampler, key: PRNGKeyArray, scatter: Array |
 
     kernel: Any
     if sampler.method == "nuts":
-        # Without its own `jit`, JAX 0.10 on a single core fails to compile the mass matrix's factorisation.
         potential = jax.jit(functools.partial(potential_energy, model, (), {}))
         kernel = NUTS(potential_fn=potential, dense_mass=shape[0] <= _MOST_DENSE_PARAMETERS)
     else:

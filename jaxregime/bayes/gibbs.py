@@ -22,6 +22,7 @@ class GibbsState(NamedTuple):
 
 
 def _given_paths(model: Model, paths: Paths) -> Callable[[Sites], Array]:
+    @jax.jit
     def potential(z: Sites) -> Array:
         complete = WithPaths(model, lambda name, *given: (path_log_density(*given, paths[name]), paths[name]))
         return potential_energy(complete, (), {}, z)

@@ -19,7 +19,7 @@ import jaxregime as jxr
 from jaxregime.studies.poster import PRIORS, poster_model, poster_sample
 
 ROWS_OF_POSTER = 1000
-PEER_STEPS = 5000
+PEER_STEPS = 4000
 
 
 @in_float64
