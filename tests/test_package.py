@@ -79,6 +79,7 @@ def test_the_posters_experiment(tmp_path):
 def test_the_notebooks_run(notebook, tmp_path):
     cells = json.loads(notebook.read_text())["cells"]
     code = "\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code")
+    code = code.replace("%matplotlib inline", "")
     code = re.sub(r"^DRAWS = .*", "DRAWS = 50", code, flags=re.MULTILINE)
     result = subprocess.run(
         [sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True, check=False
