@@ -73,8 +73,9 @@ class Proposal(NamedTuple):
         size = len(now)
 
         def scaled() -> Proposal:
-            sweeps = 1 + step.astype(now.dtype) / size
-            change = _coordinate(step, size) * 2 * (acceptance - _COORDINATE_ACCEPTANCE) / sweeps**0.6
+            # Noise alone lowers the acceptance, so the target is a share of that of a move that stays put.
+            sweeps, moved = 1 + step.astype(now.dtype) / (size + 1), _coordinate(step, size)
+            change = jnp.where(moved.any(), moved, -_COORDINATE_ACCEPTANCE) * 2 * acceptance / sweeps**0.6
             mean = self.mean + (now - self.mean) * jnp.minimum(4 / (sweeps * size), 1)
             return Proposal.around(mean, self.factor * jnp.exp(change)[None], 0.5)
 
@@ -109,4 +110,5 @@ class Proposal(NamedTuple):
 
 
 def _coordinate(step: Array, size: int) -> Bool[Array, " P"]:
-    return jnp.arange(size) == step % size
+    """Each in turn, and then none."""
+    return jnp.arange(size) == step % (size + 1)
