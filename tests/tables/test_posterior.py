@@ -113,7 +113,8 @@ def test_swapped_labels_are_matched_in_every_parameter():
 @slow
 @pytest.mark.parametrize("method", ["nuts", "gibbs"])
 def test_the_methods_agree(method):
-    ours, other = sampled(), sampled(method)
+    ours, other = jxr.posterior(FRAME, POISSON, progress=False), sampled(method)
+    assert not ours.cautions
     errors = np.sqrt(sum(p.estimates["sd"] ** 2 / p.estimates["ess"] for p in (ours, other)))
     assert (np.abs(ours.estimates["mean"] - other.estimates["mean"]) < 4 * errors).all()
     np.testing.assert_allclose(ours.regime_probabilities, other.regime_probabilities, atol=0.09)
