@@ -31,11 +31,14 @@ from jaxregime.parts.emissions.product import Product
 from jaxregime.parts.initial import FixedStart, FreeStart, StationaryStart
 from jaxregime.parts.prior import Prior
 from jaxregime.parts.transitions import ConstantTransition, DrivenTransition
+from jaxregime.studies.backtest import backtest
+from jaxregime.studies.generator import synthetic_sample
 from jaxregime.studies.indicators import INDICATOR_CUTS, indicators, macd, rsi
 from jaxregime.tables.fitting import fit, fit_many
 from jaxregime.tables.posterior import Posterior, load
+from jaxregime.tables.reading import read_table
 from jaxregime.tables.result import Fit
-from jaxregime.tables.specs import gbn_hmm, hmm, hsmm, multi_hmm, sdo_hmm
+from jaxregime.tables.specs import four_models, gbn_hmm, hmm, hsmm, multi_hmm, sdo_hmm
 
 if TYPE_CHECKING:
     from jaxregime import bayes
@@ -65,6 +68,7 @@ __all__ = [
     "StationaryStart",
     "Status",
     "ages_bind",
+    "backtest",
     "bayes",
     "draw_start",
     "em",
@@ -73,6 +77,7 @@ __all__ = [
     "fit_many",
     "forecast",
     "forward_backward",
+    "four_models",
     "gbn_hmm",
     "hmm",
     "hsmm",
@@ -84,12 +89,14 @@ __all__ = [
     "multi_hmm",
     "particle_filter",
     "posterior",
+    "read_table",
     "remaining_duration",
     "rsi",
     "sample_path",
     "sdo_hmm",
     "simulate",
     "smooth_regimes",
+    "synthetic_sample",
     "viterbi",
 ]
 

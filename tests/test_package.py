@@ -39,7 +39,7 @@ def test_importing_changes_no_setting():
 def test_the_demo():
     result = CliRunner().invoke(app, ["demo"])
     assert result.exit_code == 0
-    assert re.search(r"regime 0: \w+ -> \w+", result.stdout)
+    assert re.search(r"regime 0: \w+ -[->] \w+", result.stdout)
     assert "Transitions, by the level of macd" in result.stdout
     scores = dict(re.findall(r"^([A-Z-]*HMM) +\d+ +(-[\d.]+)", result.stdout, re.MULTILINE))
     assert set(scores) == {"HMM", "SDO-HMM", "MULTI-HMM", "GBN-HMM"}

@@ -2,10 +2,13 @@
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Bool, Int, PRNGKeyArray
 
 from jaxregime.kernels.arithmetic import contract
+
+_TOGGLES_PER_PAIR = 100
 
 
 class EdgeRules(NamedTuple):
@@ -25,3 +28,15 @@ def reachability(adjacency: Bool[Array, "N N"]) -> Bool[Array, "N N"]:
 def topological_order(adjacency: Bool[Array, "N N"]) -> Int[Array, " N"]:
     """The nodes, parents first. A child has more ancestors than any of its parents."""
     return jnp.argsort(reachability(adjacency).sum(axis=0))
+
+
+def uniform_dag(key: PRNGKeyArray, nodes: int) -> Bool[Array, "N N"]:
+    """Melançon's chain, which toggles a random edge unless that closes a cycle. Its limit is uniform."""
+
+    def toggle(adjacency: Bool[Array, "N N"], pair: Int[Array, " 2"]) -> tuple[Bool[Array, "N N"], None]:
+        parent, child = pair
+        added = ~adjacency[parent, child] & ~reachability(adjacency)[child, parent]
+        return adjacency.at[parent, child].set(added), None
+
+    pairs = jax.random.randint(key, (_TOGGLES_PER_PAIR * nodes**2, 2), 0, nodes)
+    return jax.lax.scan(toggle, jnp.zeros((nodes, nodes), bool), pairs)[0]

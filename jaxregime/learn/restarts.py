@@ -4,21 +4,22 @@ import itertools
 import statistics
 from collections.abc import Sequence
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
 from jaxregime.learn.batches import run_all
 from jaxregime.learn.loop import MAX_ITER, Climb, Status, climb
-from jaxregime.learn.starts import draw_start
+from jaxregime.learn.starts import WARM_UP, rough_start, warm_up
 from jaxregime.learn.steps import Optimiser
 from jaxregime.model.ages import first_ages, more_ages
 from jaxregime.model.regime_model import RegimeModel
 from jaxregime.parts.prior import Prior
 from jaxregime.parts.series import Series
 
-Item = TypeVar("Item")
+ROUGH_TOLERANCE = 1e-5  # per row; far below the standard error of a held-out score
+_HEATS = ((10, 3), (WARM_UP - 10, 1))  # iterations, and how many starts then go on
 
 
 class Settings(NamedTuple):
@@ -37,11 +38,14 @@ class Problem(NamedTuple):
     regimes: int  # without padding
 
 
-def best_start(climbs: Sequence[Climb]) -> int:
+def _ranking(climbs: Sequence[Climb]) -> np.ndarray:
     """A start that failed is last, since its objective may have been on its way to infinity."""
-    return int(
-        np.argmax([-np.inf if end.status == Status.FAILED else float(end.objective) for end in climbs])
-    )
+    losses = [np.inf if end.status == Status.FAILED else -float(end.objective) for end in climbs]
+    return np.argsort(losses, kind="stable")
+
+
+def best_start(climbs: Sequence[Climb]) -> int:
+    return int(_ranking(climbs)[0])
 
 
 class _Job(NamedTuple):
@@ -50,54 +54,91 @@ class _Job(NamedTuple):
     ages: int
 
 
-def _climb_all(jobs: Sequence[_Job], settings: Settings, title: str | None) -> list[Climb]:
+def _climb_all(groups: Sequence[Sequence[_Job]], settings: Settings, title: str | None) -> list[list[Climb]]:
     capacity = 1 << max(settings.max_iter, MAX_ITER).bit_length()  # so that max_iter rarely recompiles
 
     def run(start: RegimeModel, series: Series, *, ages: int) -> Climb:
         given = (start, series, settings.prior, settings.max_iter, settings.tol)
         return climb(*given, optimiser=settings.optimiser, capacity=capacity, ages=ages)
 
+    jobs = list(itertools.chain(*groups))
     ends = {
         ages: iter(
             run_all(partial(run, ages=ages), [job[:2] for job in jobs if job.ages == ages], progress=title)
         )
         for ages in sorted({job.ages for job in jobs})
     }
-    return [next(ends[job.ages]) for job in jobs]
+    return [[next(ends[job.ages]) for job in group] for group in groups]
 
 
-def _split(items: Sequence[Item], counts: Sequence[int]) -> list[list[Item]]:
-    remaining = iter(items)
-    return [list(itertools.islice(remaining, count)) for count in counts]
+def _rough_starts(problems: Sequence[Problem], settings: Settings, title: str | None) -> list[list[_Job]]:
+    """One regime needs only one."""
+    key = jax.random.key(settings.seed)
+    numbers = [range(settings.restarts if problem.regimes > 1 else 1) for problem in problems]
+    drawn = iter(
+        run_all(
+            lambda blank, series, number: rough_start(blank, series, key, number, settings.prior),
+            [
+                (*problem[:2], number)
+                for problem, own in zip(problems, numbers, strict=True)
+                for number in own
+            ],
+            progress=title,
+        )
+    )
+    groups = []
+    for (_, series, _), own in zip(problems, numbers, strict=True):
+        starts = [next(drawn) for _ in own]
+        ages = statistics.median_high(first_ages(start, len(series.valid)) for start in starts)
+        groups.append([_Job(start, series, ages) for start in starts])
+    return groups
+
+
+def _heat(
+    groups: Sequence[Sequence[_Job]], settings: Settings, iterations: int, title: str | None
+) -> list[list[tuple[_Job, Climb]]]:
+    """Each start after a few iterations of EM without pooling."""
+    short = settings._replace(
+        prior=settings.prior.unpooled, optimiser=None, max_iter=iterations, tol=ROUGH_TOLERANCE
+    )
+    return [
+        [(job._replace(start=end.model), end) for job, end in zip(group, ends, strict=True)]
+        for group, ends in zip(groups, _climb_all(groups, short, title), strict=True)
+    ]
+
+
+def _finish(groups: list[list[_Job]], settings: Settings, title: str | None) -> list[list[Climb]]:
+    climbs = _climb_all(groups, settings, title)
+    # Where the range of ages binds, only a start that leads is worth going on from with more.
+    while True:
+        leaders = enumerate(map(best_start, climbs))
+        if not (bound := [(g, n) for g, n in leaders if climbs[g][n].status == Status.AGES_BIND]):
+            return climbs
+        for g, n in bound:
+            model, (_, series, ages) = climbs[g][n].model, groups[g][n]
+            groups[g][n] = _Job(model, series, more_ages(model, len(series.valid), ages))
+        wider = _climb_all([[groups[g][n]] for g, n in bound], settings, title)
+        for (g, n), [end] in zip(bound, wider, strict=True):
+            climbs[g][n] = end
 
 
 def climb_from_starts(problems: Sequence[Problem], settings: Settings, title: str) -> list[list[Climb]]:
-    """Each problem's result from each start. One regime needs only one."""
-    key, bar = jax.random.key(settings.seed), title if settings.progress else None
-    counts = [settings.restarts if problem.regimes > 1 else 1 for problem in problems]
-    drawn = run_all(
-        lambda blank, series, number: draw_start(blank, series, key, number, settings.prior),
-        [
-            (*problem[:2], number)
-            for problem, count in zip(problems, counts, strict=True)
-            for number in range(count)
-        ],
-        progress=bar,
-    )
-    jobs = []
-    for starts, (_, series, _) in zip(_split(drawn, counts), problems, strict=True):
-        ages = statistics.median_high(first_ages(start, len(series.valid)) for start in starts)
-        jobs += [_Job(start, series, ages) for start in starts]
-    climbs = _climb_all(jobs, settings, bar)
+    """Each problem's result from each start."""
+    bar = title if settings.progress else None
+    groups = _rough_starts(problems, settings, bar)
+    cold = [(g, n) for g, group in enumerate(groups) for n, job in enumerate(group) if warm_up(job.start, n)]
+    for (g, n), [(job, _)] in zip(
+        cold, _heat([[groups[g][n]] for g, n in cold], settings, WARM_UP, bar), strict=True
+    ):
+        groups[g][n] = job
+    return _finish(groups, settings, bar)
 
-    # Where the range of ages binds, only a start that leads is worth going on from with more.
-    groups = _split(range(len(jobs)), counts)
-    while True:
-        leaders = (group[best_start([climbs[number] for number in group])] for group in groups)
-        if not (bound := [number for number in leaders if climbs[number].status == Status.AGES_BIND]):
-            return _split(climbs, counts)
-        for number in bound:
-            model, (_, series, ages) = climbs[number].model, jobs[number]
-            jobs[number] = _Job(model, series, more_ages(model, len(series.valid), ages))
-        for number, end in zip(bound, _climb_all([jobs[n] for n in bound], settings, bar), strict=True):
-            climbs[number] = end
+
+def race_starts(problems: Sequence[Problem], settings: Settings, title: str) -> list[Climb]:
+    """Each problem's result from the start that leads after a few iterations, for a fraction of the cost."""
+    bar = title if settings.progress else None
+    groups = _rough_starts(problems, settings, bar)
+    for iterations, kept in _HEATS:
+        heats = _heat(groups, settings, iterations, bar)
+        groups = [[heat[n][0] for n in _ranking([end for _, end in heat])[:kept]] for heat in heats]
+    return [end for [end] in _finish(groups, settings, bar)]

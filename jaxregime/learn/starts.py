@@ -23,6 +23,7 @@ _STYLES = ((1, 1.0, 0.0, 6.0), (12, 0.5, 1.0, 0.0), (1, 1.0, 0.3, 6.0), (4, 1.0,
            (1, 1.0, 0.0, 2.0), (40, 1.0, 1.0, 0.0), (2, 1.0, 0.5, 6.0), (6, 0.0, 1.0, 0.0))  # fmt: skip
 _PROJECTIONS = 6
 _TRIALS = 8
+WARM_UP = 40
 _CLUSTER_STEPS = 3
 _MARKOV_ITERATIONS = (30, 10, 3)
 
@@ -103,7 +104,13 @@ def _cluster(
 def _smoothing(prior: Prior | None, moves: float) -> Prior:
     """Whatever the fit's prior, a start must not rule anything out."""
     given = prior or DEFAULT_PRIOR
-    return dataclasses.replace(given, transition=moves, table=given.table or 1.0, variance=1.0)
+    return dataclasses.replace(given, transition=moves, table=given.table or 1.0, variance=1.0, pooling=0.0)
+
+
+def _settled(start: RegimeModel, series: Series, prior: Prior | None, iterations: Array | int) -> RegimeModel:
+    return climb(
+        start, series, _smoothing(prior, 1.0), iterations, 1e-5, optimiser=None, capacity=1, ages=2
+    ).model
 
 
 def _without_durations(model: RegimeModel) -> RegimeModel:
@@ -131,26 +138,16 @@ def _with_durations(model: RegimeModel, markov: RegimeModel, rows: Array) -> Reg
 
 
 @jax.jit
-def draw_start(
-    model: RegimeModel,
-    series: Series,
-    key: PRNGKeyArray,
-    number: Int[Array, ""] | int = 0,
-    prior: Prior | None = None,
+def rough_start(
+    model: RegimeModel, series: Series, key: PRNGKeyArray, number: Int[Array, ""] | int, prior: Prior | None
 ) -> RegimeModel:
-    """Starting values in the shape of `model`, which also gives the forbidden moves and the padding.
-
-    `number` counts the starts that share `key`.
-    """
     model, series = matched(model, series)
     if model.duration is not None:
         # Rigid laws such as the Poisson hardly move from a rough clustering's short spells.
-        start = draw_start(_without_durations(model), series, key, number, prior)
+        start = rough_start(_without_durations(model), series, key, number, prior)
         iterations = jnp.asarray(_MARKOV_ITERATIONS)[number % len(_MARKOV_ITERATIONS)]
-        end = climb(
-            start, series, _smoothing(prior, 1.0), iterations, 1e-5, optimiser=None, capacity=1, ages=2
-        )
-        return _with_durations(model, end.model, series.valid.sum(dtype=series.values.dtype))
+        markov = _settled(start, series, prior, iterations)
+        return _with_durations(model, markov, series.valid.sum(dtype=series.values.dtype))
     rows, dtype, probs = len(series.valid), series.values.dtype, model.transition.probs
     random = jax.random.uniform(jax.random.fold_in(key, number), (_PROJECTIONS * 257 + rows,), dtype)
     random, weight = random[:-rows], (0.5 + random[-rows:]) * series.valid
@@ -167,4 +164,35 @@ def draw_start(
     return model.replace(
         transition=model.transition.maximise(moves, smoothing),
         emission=model.emission.maximise(series, Weights(members), smoothing, True),
+    )
+
+
+def warm_up(model: RegimeModel, number: Int[Array, ""] | int) -> Int[Array, ""] | int:
+    """The iterations without pooling that a rough start needs.
+
+    Pooling at once locks in the clustering's idea of what Z does. That may be right, so some starts try it.
+    """
+    if model.transition.driver is None or model.duration is not None:
+        return 0
+    return WARM_UP * (number % 4 != 2)
+
+
+@jax.jit
+def draw_start(
+    model: RegimeModel,
+    series: Series,
+    key: PRNGKeyArray,
+    number: Int[Array, ""] | int = 0,
+    prior: Prior | None = None,
+) -> RegimeModel:
+    """Starting values in the shape of `model`, which also gives the forbidden moves and the padding.
+
+    `number` counts the starts that share `key`.
+    """
+    start = rough_start(model, series, key, number, prior)
+    iterations = warm_up(model, number)
+    return (
+        start
+        if isinstance(iterations, int) and not iterations
+        else _settled(start, series, prior, iterations)
     )

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxregime.model.regime_model import RegimeModel
-from jaxregime.parts.supports import AbstractSupport, Simplex
+from jaxregime.parts.supports import AbstractSupport, Auxiliary, Simplex
 
 
 def _located(model: RegimeModel) -> dict[str, tuple[int, AbstractSupport]]:
@@ -17,7 +17,7 @@ def _located(model: RegimeModel) -> dict[str, tuple[int, AbstractSupport]]:
     leaves = jax.tree.leaves_with_path(model.supports(), is_leaf=lambda x: isinstance(x, AbstractSupport))
     located, seen = {}, collections.Counter[str]()
     for position, (path, support) in enumerate(leaves):
-        if isinstance(support, AbstractSupport):
+        if isinstance(support, AbstractSupport) and not isinstance(support, Auxiliary):
             name = f"{path[0].name}_probs" if isinstance(support, Simplex) else path[-1].name
             located[f"{name}_{seen[name]}" if seen[name] else name] = position, support
             seen[name] += 1

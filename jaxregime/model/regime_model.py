@@ -42,7 +42,8 @@ class RegimeModel(AbstractPart):
             )
         if (driver := self.transition.driver) is not None:
             discrete = self.emission.discrete
-            if discrete is None or not 0 <= driver < len(discrete.cardinalities):
+            known = not isinstance(driver, jax.core.Tracer)
+            if discrete is None or (known and not 0 <= int(driver) < len(discrete.cardinalities)):
                 raise ValueError(
                     f"The transition is driven by categorical column {driver}; the emission lacks it."
                 )
@@ -81,7 +82,7 @@ class RegimeModel(AbstractPart):
         return discrete if isinstance(discrete, Network) else None
 
     def for_training(self, prior: Prior) -> Self:
-        return self.replace(emission=self.emission.for_training(prior))
+        return self.replace(**{name: part.for_training(prior) for name, part in self._parts().items()})
 
     def log_prior(self, prior: Prior) -> Float[Array, ""]:
         return jnp.asarray(sum(part.log_prior(prior) for part in self._parts().values()))

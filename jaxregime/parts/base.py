@@ -24,6 +24,10 @@ class AbstractPart(eqx.Module):
     def log_prior(self, prior: Prior) -> Float[Array, ""] | float:
         """The part's term in the objective. It is zero where no data reach, so padding adds nothing."""
 
+    def for_training(self, prior: Prior) -> Self:
+        """The part whose likelihood and prior term make up the objective."""
+        return self
+
     def select(self, regimes: Int[np.ndarray, " kept"]) -> Self:
         """The part for some of the regimes, in the order given."""
         return jax.tree.map(lambda parameter: parameter[regimes], self)

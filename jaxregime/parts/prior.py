@@ -3,6 +3,7 @@
 import dataclasses
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
@@ -18,7 +19,9 @@ class Prior(eqx.Module):
 
     `transition` moves leave each regime, spread evenly. Each cell of a probability table holds `table`
     rows. Each regime has `variance` rows of noise with the standard deviation `scale`, which by default
-    comes from the data. `duration` multiplies the log density of the durations' weak normal priors.
+    comes from the data. `duration` multiplies the log density of the durations' weak normal priors. With Z,
+    a fit learns more imaginary moves, which the transition's rows share. `pooling` is about how many it
+    expects, and zero keeps the rows apart.
     """
 
     transition: float = eqx.field(default=1.0, static=True)
@@ -27,11 +30,19 @@ class Prior(eqx.Module):
     scale: Float[Array, " C"] | None = None
     rows: Float[Array, ""] | None = None  # the sample size, for BIC; `scaled_to` sets it
     duration: float = eqx.field(default=1.0, static=True)
+    pooling: Float[Array, ""] | float = (
+        30.0  # not static, so that one compiled fit serves with and without it
+    )
 
     def __check_init__(self) -> None:
-        for name in ("transition", "table", "variance", "duration"):
-            if not 0 <= getattr(self, name) < float("inf"):
-                raise ValueError(f"The prior's {name} must be zero or more; got {getattr(self, name)}.")
+        for name in ("transition", "table", "variance", "duration", "pooling"):
+            value = getattr(self, name)
+            if not isinstance(value, jax.core.Tracer) and not 0 <= value < float("inf"):
+                raise ValueError(f"The prior's {name} must be zero or more; got {value}.")
+
+    @property
+    def unpooled(self) -> "Prior":
+        return dataclasses.replace(self, pooling=0.0)
 
     @property
     def noise_variance(self) -> Float[Array, " C"]:
@@ -41,14 +52,18 @@ class Prior(eqx.Module):
     def scaled_to(self, series: Series) -> "Prior":
         scale = noise_scale(series) if self.scale is None else jnp.asarray(self.scale, series.values.dtype)
         rows = series.valid.sum(dtype=series.values.dtype)
-        return dataclasses.replace(self, scale=jnp.broadcast_to(scale, series.values.shape[1:]), rows=rows)
+        scale, pooling = (
+            jnp.broadcast_to(scale, series.values.shape[1:]),
+            jnp.asarray(self.pooling, rows.dtype),
+        )
+        return dataclasses.replace(self, scale=scale, rows=rows, pooling=pooling)
 
     def value_columns(self, columns: slice) -> "Prior":
         return dataclasses.replace(self, scale=None if self.scale is None else self.scale[columns])
 
 
 DEFAULT_PRIOR = Prior()
-NO_PRIOR = Prior(transition=0.0, table=0.0, variance=0.0, duration=0.0)
+NO_PRIOR = Prior(transition=0.0, table=0.0, variance=0.0, duration=0.0, pooling=0.0)
 
 
 def noise_scale(series: Series) -> Float[Array, " C"]:

@@ -42,6 +42,13 @@ class Positive(AbstractSupport):
         return jnp.exp(free)
 
 
+class Auxiliary(Positive):
+    """A number that a fit tunes, but that is no parameter: the likelihood does not depend on it."""
+
+    def count(self, value: Array) -> int:
+        return 0
+
+
 class AbstractScored(AbstractSupport):
     """A support that holds a weak prior: the free numbers are scaled to be standard normal under it."""
 
@@ -157,6 +164,7 @@ def constrain(module: Any, free: PyTree) -> Any:
     return _map_parameters(lambda support, *given: support.constrain(*given), lambda x: x, module, free)
 
 
-def count_parameters(module: Any) -> Array | int:
+@jax.jit
+def count_parameters(module: Any) -> Array:
     counts = _map_parameters(lambda support, value: support.count(value), lambda _: 0, module)
     return sum(jax.tree.leaves(counts))

@@ -6,17 +6,24 @@ import pandas as pd
 
 from jaxregime.studies.indicators import INDICATOR_CUTS, indicators
 from jaxregime.tables.fitting import fit
-from jaxregime.tables.specs import gbn_hmm, hmm, multi_hmm, sdo_hmm
+from jaxregime.tables.specs import four_models
 
 _REGIMES = range(1, 9)
 _TRAINING_SHARE = 0.8
 
 
-def apple_prices() -> pd.Series:
+def example_prices() -> dict[str, pd.Series]:
     """Daily adjusted closes, 2000 to 2013: public-domain data from the `bokeh_sampledata` package."""
-    from bokeh_sampledata.stocks import AAPL
+    from bokeh_sampledata.stocks import AAPL, IBM, MSFT
 
-    return pd.Series(AAPL["adj_close"], pd.to_datetime(AAPL["date"]).rename("date"), name="AAPL")
+    return {
+        share: pd.Series(data["adj_close"], pd.to_datetime(data["date"]).rename("date"), name="adj_close")
+        for share, data in {"AAPL": AAPL, "IBM": IBM, "MSFT": MSFT}.items()
+    }
+
+
+def apple_prices() -> pd.Series:
+    return example_prices()["AAPL"].rename("AAPL")
 
 
 def report(prices: pd.Series) -> Iterator[str]:
@@ -28,14 +35,10 @@ def report(prices: pd.Series) -> Iterator[str]:
         f"{prices.name}: MACD, RSI and their daily changes. Training on {train.index[0]:%Y-%m-%d} to "
         f"{train.index[-1]:%Y-%m-%d}; the {len(held_out)} days after that are held out."
     )
-    gbn = fit(train, gbn_hmm(_REGIMES, z="macd", cuts=INDICATOR_CUTS))
+    *simpler, full = four_models(_REGIMES, z="macd", cuts=INDICATOR_CUTS)
+    gbn = fit(train, full)
     yield gbn.summary()
 
-    simpler = [
-        hmm(_REGIMES, cuts=INDICATOR_CUTS),
-        sdo_hmm(_REGIMES, z="macd", cuts=INDICATOR_CUTS),
-        multi_hmm(_REGIMES, cuts=INDICATOR_CUTS),
-    ]
     fits = [*(fit(train, spec) for spec in simpler), gbn]
     scores = pd.DataFrame({each.spec.name: each.log_predictive(frame).loc[held_out] for each in fits})
     table = pd.DataFrame(

@@ -18,7 +18,8 @@ INDICATOR_CUTS: MappingProxyType[Hashable, CutRule] = MappingProxyType(
 )
 
 
-def _prices(prices: Data) -> pd.Series:
+def as_prices(prices: Data) -> pd.Series:
+    """One column of positive numbers, oldest first."""
     rows = arrange(prices)
     if rows.frame.shape[1] != 1:
         raise ValueError(f"Expected one column of prices; got {rows.frame.shape[1]}.")
@@ -30,13 +31,13 @@ def _prices(prices: Data) -> pd.Series:
 
 def macd(prices: Data, short: int = 5, long: int = 10) -> pd.Series:
     """The difference between a short and a long moving average, relative to the long one."""
-    closes = _prices(prices)
+    closes = as_prices(prices)
     return (closes.rolling(short).mean() / closes.rolling(long).mean() - 1).rename("macd")
 
 
 def rsi(prices: Data, days: int = _RSI_DAYS) -> pd.Series:
     """The rises' share of all movement over some days, from 0 to 100. It is 50 if nothing moved."""
-    changes = _prices(prices).diff()
+    changes = as_prices(prices).diff()
     rises, movement = changes.clip(lower=0).rolling(days).mean(), changes.abs().rolling(days).mean()
     return (100 * rises / movement.replace(0, np.nan)).mask(movement == 0, 50.0).rename("rsi")
 

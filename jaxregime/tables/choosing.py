@@ -1,118 +1,151 @@
-"""Choosing the number of regimes, for several data sets at once, with the table of scores."""
+"""Choosing among candidates, for several data sets at once, with the table of scores."""
 
 import dataclasses
 import itertools
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-import jax
 import numpy as np
 import pandas as pd
 
 from jaxregime.learn.batches import run_all
 from jaxregime.learn.loop import Climb, Status
-from jaxregime.learn.restarts import Problem, Settings, best_start, climb_from_starts
-from jaxregime.learn.selection import block_scores, expanding_folds, simplest_near_best
+from jaxregime.learn.restarts import (
+    ROUGH_TOLERANCE,
+    Problem,
+    Settings,
+    best_start,
+    climb_from_starts,
+    race_starts,
+)
+from jaxregime.learn.selection import Fold, block_scores, expanding_folds, simplest_near_best
 from jaxregime.model.inference import filter_regimes
+from jaxregime.parts.series import Series
 from jaxregime.parts.supports import count_parameters
+from jaxregime.tables.candidates import Candidate
 
 Criterion = Literal["cv", "bic", "aic"]
 
-_FOLD_TOLERANCE = 1e-5  # per row; far below the standard error of a held-out score
-
 
 class Choice(NamedTuple):
-    problem: Problem
+    candidate: Candidate
     climbs: list[Climb]
     scores: pd.DataFrame | None
 
 
-def _log_predictives(problems: Sequence[Problem], climbs: Sequence[Sequence[Climb]]) -> list[np.ndarray]:
-    """Of each problem's rows under its best start, or NaN if every start failed."""
-    best = [ends[best_start(ends)] for ends in climbs]
-    jobs = [(end.model, problem.series) for problem, end in zip(problems, best, strict=True)]
+def _log_predictives(problems: Sequence[Problem], ends: Sequence[Climb]) -> list[np.ndarray]:
+    """Of each problem's rows, or NaN if its fit failed."""
+    jobs = [(end.model, problem.series) for problem, end in zip(problems, ends, strict=True)]
     scores = run_all(lambda *job: filter_regimes(*job).log_predictive, jobs)
     return [
         score + (np.nan if end.status == Status.FAILED else 0)
-        for score, end in zip(scores, best, strict=True)
+        for score, end in zip(scores, ends, strict=True)
     ]
 
 
-def _table(candidates: Sequence[Problem], columns: dict[str, object], chosen: int) -> pd.DataFrame:
-    index = pd.Index([problem.regimes for problem in candidates], name="regimes")
-    return pd.DataFrame({**columns, "chosen": np.arange(len(index)) == chosen}, index)
+def _sizes(candidates: Sequence[Candidate], ends: Sequence[Climb]) -> np.ndarray:
+    models = (
+        end.model.select(np.arange(each.problem.regimes)) for each, end in zip(candidates, ends, strict=True)
+    )
+    return np.array(list(map(count_parameters, models)))
 
 
-def _by_cross_validation(datasets: Sequence[Sequence[Problem]], settings: Settings) -> list[Choice]:
-    folds = [
-        expanding_folds(np.asarray(first.series.first), np.asarray(first.series.valid))
-        for first, *_ in datasets
-    ]
-    if not all(folds):
+def _table(candidates: Sequence[Candidate], columns: dict[str, object]) -> pd.DataFrame:
+    index = pd.MultiIndex.from_tuples(
+        [(each.label, each.problem.regimes) for each in candidates], names=["model", "regimes"]
+    )
+    return pd.DataFrame(columns, index if index.levshape[0] > 1 else index.droplevel("model"))
+
+
+def _fit(winners: Sequence[Candidate], settings: Settings) -> list[list[Climb]]:
+    return climb_from_starts([winner.problem for winner in winners], settings, "Fitting")
+
+
+def _folds(series: Series) -> list[Fold]:
+    if not (folds := expanding_folds(np.asarray(series.first), np.asarray(series.valid))):
         raise ValueError("Cross-validation needs a series of two rows or more. Use criterion='bic'.")
+    return folds
+
+
+def _compare(candidates: Sequence[Candidate], blocks: np.ndarray, latest: Sequence[Climb]) -> pd.DataFrame:
+    """From each candidate's held-out scores, and its fit to the longest window."""
+    table, order = _table(candidates, {}), np.arange(len(candidates))
+    if table.index.nlevels > 1:
+        table["parameters"] = _sizes(candidates, latest)
+        # More regimes never count as simpler, and a network without edges yields to no network.
+        sizes = table["parameters"].groupby("model").cummax()
+        order = np.lexsort(([each.spec.networks for each in candidates], sizes))
+    totals, errors, chosen = simplest_near_best(blocks[order])
+    if not np.isfinite(totals).any():
+        raise ValueError(
+            "No number of regimes gives the held-out rows a positive probability. "
+            "Use a prior, or criterion='bic'."
+        )
+    rank = np.argsort(order)
+    return table.assign(
+        held_out=totals[rank],
+        behind_best=totals.max() - totals[rank],
+        standard_error=errors[rank],
+        chosen=rank == chosen,
+    )
+
+
+def _by_cross_validation(datasets: Sequence[Sequence[Candidate]], settings: Settings) -> list[Choice]:
+    folds = [_folds(first.problem.series) for first, *_ in datasets]
     pairs = [
-        pair
+        (candidate.problem, fold)
         for candidates, own in zip(datasets, folds, strict=True)
-        for pair in itertools.product(candidates, own)
+        for candidate, fold in itertools.product(candidates, own)
     ]
     windows = [
         problem._replace(series=dataclasses.replace(problem.series, valid=fold.train))
         for problem, fold in pairs
     ]
-    quick = settings._replace(tol=max(settings.tol, _FOLD_TOLERANCE) if settings.tol else 0.0)
+    quick = settings._replace(tol=max(settings.tol, ROUGH_TOLERANCE) if settings.tol else 0.0)
+    ends = race_starts(windows, quick, "Cross-validating")
     # Filtering a whole series carries the training rows into the held-out ones, and never looks ahead.
-    predictives = _log_predictives(
-        [problem for problem, _ in pairs], climb_from_starts(windows, quick, "Cross-validating")
-    )
-    blocks = (block_scores(scores, fold) for scores, (_, fold) in zip(predictives, pairs, strict=True))
+    results = zip(_log_predictives([problem for problem, _ in pairs], ends), ends, strict=True)
 
     winners, tables = [], []
     for candidates, own in zip(datasets, folds, strict=True):
-        totals, errors, chosen = simplest_near_best(
-            np.array([np.concatenate([next(blocks) for _ in own]) for _ in candidates])
-        )
-        if not np.isfinite(totals).any():
-            raise ValueError(
-                "No number of regimes gives the held-out rows a positive probability. "
-                "Use a prior, or criterion='bic'."
-            )
-        columns = {"held_out": totals, "behind_best": totals.max() - totals, "standard_error": errors}
-        winners.append(candidates[chosen])
-        tables.append(_table(candidates, columns, chosen))
-    return list(map(Choice, winners, climb_from_starts(winners, settings, "Fitting"), tables))
+        by_fold = [[next(results) for _ in own] for _ in candidates]
+        blocks = [
+            np.concatenate([block_scores(scores, fold) for (scores, _), fold in zip(row, own, strict=True)])
+            for row in by_fold
+        ]
+        tables.append(_compare(candidates, np.array(blocks), [row[-1][1] for row in by_fold]))
+        winners.append(candidates[tables[-1]["chosen"].argmax()])
+    return list(map(Choice, winners, _fit(winners, settings), tables))
 
 
 def _by_information(
-    datasets: Sequence[Sequence[Problem]], settings: Settings, criterion: Criterion
+    datasets: Sequence[Sequence[Candidate]], settings: Settings, criterion: Criterion
 ) -> list[Choice]:
-    problems = list(itertools.chain(*datasets))
-    climbs = climb_from_starts(problems, settings, "Fitting")
-    results = zip(climbs, _log_predictives(problems, climbs), strict=True)
+    everyone = list(itertools.chain(*datasets))
+    climbs = _fit(everyone, settings)
+    best = [ends[best_start(ends)] for ends in climbs]
+    results = zip(climbs, best, _log_predictives([each.problem for each in everyone], best), strict=True)
     choices = []
     for candidates in datasets:
-        ends, predictives = zip(*itertools.islice(results, len(candidates)), strict=True)
-        models = [
-            own[best_start(own)].model.select(np.arange(problem.regimes))
-            for problem, own in zip(candidates, ends, strict=True)
-        ]
-        sizes = np.array([jax.jit(count_parameters)(model) for model in models])
-        fits, series = np.sum(predictives, axis=1), candidates[0].series
+        ends, leaders, predictives = zip(*itertools.islice(results, len(candidates)), strict=True)
+        sizes, fits = _sizes(candidates, leaders), np.sum(predictives, axis=1)
+        series = candidates[0].problem.series
         observed = np.asarray(series.observed).any(axis=1) | (series.levels >= 0).any(axis=1)
         scores = sizes * (np.log(np.sum(observed & series.valid)) if criterion == "bic" else 2) - 2 * fits
         chosen = int(np.nan_to_num(scores, nan=np.inf).argmin())
-        table = _table(candidates, {"log_likelihood": fits, "parameters": sizes, criterion: scores}, chosen)
-        choices.append(Choice(candidates[chosen], ends[chosen], table))
+        table = _table(candidates, {"log_likelihood": fits, "parameters": sizes, criterion: scores})
+        choices.append(
+            Choice(candidates[chosen], ends[chosen], table.assign(chosen=np.arange(len(table)) == chosen))
+        )
     return choices
 
 
 def choose_and_fit(
-    datasets: Sequence[Sequence[Problem]], settings: Settings, criterion: Criterion
+    datasets: Sequence[Sequence[Candidate]], settings: Settings, criterion: Criterion
 ) -> list[Choice]:
-    """Each data set comes as a problem per number of regimes, fewest first."""
     if all(len(candidates) == 1 for candidates in datasets):
-        problems = [candidates[0] for candidates in datasets]
-        climbs = climb_from_starts(problems, settings, "Fitting")
-        return [Choice(problem, ends, None) for problem, ends in zip(problems, climbs, strict=True)]
+        winners = [candidates[0] for candidates in datasets]
+        return [Choice(*pair, None) for pair in zip(winners, _fit(winners, settings), strict=True)]
     if criterion == "cv":
         return _by_cross_validation(datasets, settings)
     return _by_information(datasets, settings, criterion)

@@ -1,8 +1,7 @@
 """From a user's data and a spec to a `Fit`."""
 
-import contextlib
-from collections.abc import Hashable, Iterable, Iterator, Mapping
-from typing import Any, Literal, NamedTuple
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import Any, Literal
 
 import jax
 import numpy as np
@@ -11,44 +10,21 @@ import pandas as pd
 from jaxregime.learn.batches import run_all
 from jaxregime.learn.loop import MAX_ITER, TOLERANCE, Status
 from jaxregime.learn.ordering import regime_order
-from jaxregime.learn.restarts import Problem, Settings, best_start
+from jaxregime.learn.restarts import Settings, best_start
 from jaxregime.learn.selection import FOLDS
 from jaxregime.learn.steps import Optimiser
 from jaxregime.model.inference import smooth_regimes
 from jaxregime.model.regime_model import RegimeModel
 from jaxregime.parts.prior import DEFAULT_PRIOR, NO_PRIOR, Prior
 from jaxregime.parts.series import Series
+from jaxregime.tables.candidates import Candidate, list_candidates
 from jaxregime.tables.choosing import Choice, Criterion, choose_and_fit
 from jaxregime.tables.result import Fit
-from jaxregime.tables.rows import Data, arrange
-from jaxregime.tables.schema import Schema, learn_schema
-from jaxregime.tables.specs import Spec, check_count
-from jaxregime.tables.templates import blank_model
+from jaxregime.tables.rows import Data, arrange, naming
+from jaxregime.tables.specs import Spec, as_list, check_count
 
 RESTARTS = 8
 _MOST_STARTS_HELD = 8192  # each keeps a model and a trace until its data set is done
-
-
-class _Prepared(NamedTuple):
-    schema: Schema
-    candidates: list[Problem]
-
-
-def _prepare(data: Data, spec: Spec, sequence: Hashable | None) -> _Prepared:
-    rows = arrange(data, sequence)
-    count = len(rows.first)
-    if spec.regimes[0] > count:
-        raise ValueError(f"There are more regimes ({spec.regimes[0]}) than rows ({count}).")
-    schema = learn_schema(rows, spec, sequence)
-    possible = [regimes for regimes in spec.regimes if regimes <= count]
-    blanks = [
-        blank_model(spec, schema, regimes, rows=count, many_series=rows.first.sum() > 1)
-        for regimes in possible
-    ]
-    series = schema.encode(rows, blanks[0])
-    return _Prepared(
-        schema, [Problem(blank, series, regimes) for blank, regimes in zip(blanks, possible, strict=True)]
-    )
 
 
 def _review(model: RegimeModel, series: Series) -> tuple[jax.Array, jax.Array]:
@@ -56,8 +32,8 @@ def _review(model: RegimeModel, series: Series) -> tuple[jax.Array, jax.Array]:
     return result.log_likelihood, result.smoothed
 
 
-def _finish(spec: Spec, schema: Schema, prior: Prior | None, choice: Choice) -> Fit:
-    problem, climbs, scores = choice
+def _finish(prior: Prior | None, choice: Choice) -> Fit:
+    (_, spec, schema, problem), climbs, scores = choice
     winner = best_start(climbs)
     best = climbs[winner]
     if best.status == Status.FAILED:
@@ -102,7 +78,7 @@ def _optimiser(method: Any) -> Optimiser | None:
 
 def fit_many(
     datasets: Iterable[Data],
-    spec: Spec,
+    spec: Spec | Sequence[Spec],
     *,
     sequence: Hashable | None = None,
     restarts: int = RESTARTS,
@@ -117,8 +93,7 @@ def fit_many(
     """What `fit` would give for each data set, computed as one batch."""
     if isinstance(datasets, pd.DataFrame | pd.Series | Mapping):
         raise TypeError(f"fit_many takes a list of data sets; got one {type(datasets).__name__}.")
-    if not isinstance(spec, Spec):
-        raise TypeError(f"spec must come from a builder, such as hmm(2); got {spec!r}.")
+    specs = as_list(spec)
     if not isinstance(prior, Prior | None):
         raise TypeError(f"prior must be a jaxregime.Prior or None; got {prior!r}.")
     if criterion not in ("cv", "bic", "aic"):
@@ -135,34 +110,27 @@ def fit_many(
         progress=progress,
     )
     datasets, prepared, fits = list(datasets), [], []
-    starts_each = restarts * (len(spec.regimes) * FOLDS if len(spec.regimes) > 1 else 1)
-    block = max(_MOST_STARTS_HELD // starts_each, 1)
+    names = [f"Data set {number}" if len(datasets) > 1 else None for number in range(len(datasets))]
     with jax.enable_x64(True):
         for number, data in enumerate(datasets):
-            with _naming(number, len(datasets)):
-                prepared.append(_prepare(data, spec, sequence))
-        for first in range(0, len(prepared), block):
-            candidates = [each.candidates for each in prepared[first : first + block]]
-            for number, choice in enumerate(choose_and_fit(candidates, settings, criterion), first):
-                with _naming(number, len(datasets)):
-                    fits.append(_finish(spec, prepared[number].schema, prior, choice))
+            with naming(names[number]):
+                prepared.append(list_candidates(arrange(data, sequence), specs, sequence))
+        for block in _blocks(prepared, restarts):
+            for choice in choose_and_fit(block, settings, criterion):
+                with naming(names[len(fits)]):
+                    fits.append(_finish(prior, choice))
     return fits
 
 
-@contextlib.contextmanager
-def _naming(number: int, count: int) -> Iterator[None]:
-    """Make an error say which of several data sets it is about."""
-    try:
-        yield
-    except ValueError as error:
-        if count == 1:
-            raise
-        raise ValueError(f"Data set {number}: {error}") from error
+def _blocks(datasets: list[list[Candidate]], restarts: int) -> list[list[list[Candidate]]]:
+    most = max(map(len, datasets), default=1)
+    size = max(_MOST_STARTS_HELD // (restarts * (most * FOLDS if most > 1 else 1)), 1)
+    return [datasets[first : first + size] for first in range(0, len(datasets), size)]
 
 
 def fit(
     data: Data,
-    spec: Spec,
+    spec: Spec | Sequence[Spec],
     *,
     sequence: Hashable | None = None,
     restarts: int = RESTARTS,
@@ -178,12 +146,12 @@ def fit(
 
     Args:
         data: a DataFrame, a Series or an array, with a row per time step.
-        spec: from `hmm`, `hsmm`, `sdo_hmm`, `multi_hmm` or `gbn_hmm`.
+        spec: from `hmm`, `hsmm`, `sdo_hmm`, `multi_hmm` or `gbn_hmm`, or a list to choose from.
         sequence: the column that separates the series.
         restarts: the number of starts.
         prior: None is plain maximum likelihood.
         method: "em" or an optax optimiser.
-        criterion: how to choose among numbers of regimes: "cv", "bic" or "aic".
+        criterion: how to choose among models and numbers of regimes: "cv", "bic" or "aic".
         max_iter: the most iterations of a start.
         tol: a start has converged when an iteration gains at most this per row. Zero never stops early.
         seed: for the starts.

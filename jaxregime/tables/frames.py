@@ -36,11 +36,14 @@ def by_column(
     return pd.DataFrame(np.hstack(list(ordered.values())), index, columns)
 
 
-def forecast_frame(schema: Schema, rows: Rows, forecast: Forecast) -> pd.DataFrame:
+def step_index(rows: Rows, steps: int) -> pd.Index:
     """A row for each step past each series."""
-    index: pd.Index = pd.RangeIndex(1, forecast.regimes.shape[1] + 1, name="step")
-    if rows.series_names is not None:
-        index = pd.MultiIndex.from_product([rows.series_names, index])
+    index = pd.RangeIndex(1, steps + 1, name="step")
+    return index if rows.series_names is None else pd.MultiIndex.from_product([rows.series_names, index])
+
+
+def forecast_frame(schema: Schema, index: pd.Index, forecast: Forecast) -> pd.DataFrame:
+    """`index` labels each step from each origin."""
     regimes, *columns = (None if x is None else x.reshape(-1, *x.shape[2:]) for x in forecast[:4])
     marginals = Marginals(*columns)  # type: ignore[arg-type]
     table = by_column(schema, marginals, index, {schema.free_name("regime"): pd.DataFrame(regimes, index)})

@@ -17,7 +17,7 @@ from jaxregime.model.parameters import in_units, parameters, with_parameters
 from jaxregime.model.regime_model import RegimeModel
 from jaxregime.parts.series import Series
 from jaxregime.tables import saving
-from jaxregime.tables.frames import forecast_frame
+from jaxregime.tables.frames import forecast_frame, step_index
 from jaxregime.tables.result import Fit
 from jaxregime.tables.rows import Data, Rows
 from jaxregime.tables.specs import check_count
@@ -96,7 +96,7 @@ class Posterior:
         mixed = jax.tree.map(lambda x: x.mean(axis=0), each)
         if each.means is not None:
             mixed = mixed._replace(variances=mixed.variances + each.means.var(axis=0))
-        return forecast_frame(self.fit.schema, rows, mixed)
+        return forecast_frame(self.fit.schema, step_index(rows, steps), mixed)
 
     def log_predictive(self, data: Data, draws: int = PREDICTIVE_DRAWS) -> pd.Series:
         """log p(row | earlier rows), averaged over draws. New rows do not update the parameters."""

@@ -19,12 +19,14 @@ from jaxregime.model.regime_model import RegimeModel
 from jaxregime.parts.durations import NegativeBinomial
 from jaxregime.parts.prior import Prior
 from jaxregime.parts.series import Series
-from jaxregime.tables import saving
-from jaxregime.tables.frames import by_column, forecast_frame, quantile_names
+from jaxregime.tables import edges, saving
+from jaxregime.tables.frames import by_column, forecast_frame, quantile_names, step_index
 from jaxregime.tables.rows import Data, Rows
 from jaxregime.tables.schema import Schema
 from jaxregime.tables.specs import Spec, check_count
 from jaxregime.tables.summary import summarise
+
+_MOST_ROLLING_FORECASTS = 10**7  # rows times steps
 
 
 @jax.jit
@@ -92,6 +94,23 @@ class Fit:
             if network is not None:
                 graph.add_edges_from((names[i], names[j]) for i, j in np.argwhere(network.adjacency[regime]))
         return graphs
+
+    @property
+    def edges(self) -> pd.DataFrame:
+        """A row per edge. It is `directed` unless an equivalent network, which fits as well, reverses it."""
+        return edges.list_edges(self)
+
+    def compare_networks(self, one: int, other: int) -> pd.DataFrame:
+        """A row per pair of columns that either regime links, with how the two differ."""
+        one, other = (check_count("A regime", x, least=0, most=self.regimes - 1) for x in (one, other))
+        return edges.compare_networks(self, one, other)
+
+    def edge_confidence(
+        self, data: Data, resamples: int = 200, *, seed: int = 0, progress: bool = True
+    ) -> pd.DataFrame:
+        """How often each pair is `linked`, and which way, in fits to resampled blocks of rows."""
+        resamples = check_count("resamples", resamples, most=10**5)
+        return edges.edge_confidence(self, self.schema.arrange(data), resamples, seed, progress)
 
     @property
     def transitions(self) -> pd.DataFrame:
@@ -171,7 +190,19 @@ class Fit:
             result = jax.device_get(forecasting.forecast(self.parameters, series, steps, ends))
         if np.isnan(result.regimes).any():
             self.filter(data)  # names the row
-        return forecast_frame(self.schema, rows, result)
+        return forecast_frame(self.schema, step_index(rows, steps), result)
+
+    def rolling_forecast(self, data: Data, steps: int = 1) -> pd.DataFrame:
+        """What `forecast` would have said on each row, about the row `steps` later."""
+
+        def from_every_row(model: RegimeModel, series: Series) -> forecasting.Forecast:
+            check_count("steps", steps, most=max(_MOST_ROLLING_FORECASTS // len(series.valid), 1))
+            return forecasting.forecast(model, series, steps, np.arange(len(series.valid)))
+
+        rows, result = self._run(from_every_row, data)
+        result = jax.tree.map(lambda x: x[: len(rows.first), -1:] if x.ndim else x, result)
+        _refuse_impossible(rows, np.isnan(result.regimes).any(axis=(1, 2)))
+        return forecast_frame(self.schema, rows.frame.index, result)
 
     def remaining_duration(
         self, data: Data, quantiles: Sequence[float] = inference.QUANTILES, steps: int = 0

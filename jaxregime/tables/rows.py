@@ -1,8 +1,9 @@
 """A user's data in the order that a model reads it: series by series, oldest row first."""
 
+import contextlib
 import datetime
 import re
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +23,17 @@ def show(label: Any) -> str:
     if isinstance(label, pd.Timestamp):
         return str(label.date() if label == label.normalize() else label)
     return repr(label) if isinstance(label, str) else str(label)
+
+
+@contextlib.contextmanager
+def naming(source: str | None) -> Iterator[None]:
+    """Make an error say which of several sources of data it is about."""
+    try:
+        yield
+    except ValueError as error:
+        if source is None:
+            raise
+        raise ValueError(f"{source}: {error}") from error
 
 
 @dataclass(frozen=True)

@@ -40,7 +40,7 @@ _MOST_PATH_CELLS, _FEWEST_PATHS = 2 * 10**7, 200
 def _sampler(
     start: Fit, target: Target, method: Method | None, filter: Any, warmup: int, seed: int
 ) -> Sampler:
-    model, size = start.parameters, int(jax.jit(count_parameters)(start.parameters))
+    model, size = start.parameters, int(count_parameters(start.parameters))
     rows = len(target.series.valid)
     ages = first_ages(model, rows)
     if method is None:

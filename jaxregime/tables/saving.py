@@ -23,6 +23,7 @@ from jaxregime.parts.emissions.gaussian import Gaussian
 from jaxregime.parts.emissions.network import Network
 from jaxregime.parts.emissions.product import Product
 from jaxregime.parts.initial import FixedStart, FreeStart, StationaryStart
+from jaxregime.parts.pooling import Pool
 from jaxregime.parts.prior import Prior
 from jaxregime.parts.transitions import ConstantTransition, DrivenTransition
 from jaxregime.tables.columns import CategoricalColumn, ContinuousColumn
@@ -30,7 +31,7 @@ from jaxregime.tables.schema import Schema
 from jaxregime.tables.specs import Spec
 
 # Renaming, adding or removing a field of a class below is a new version, and needs a migration.
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 # By version: the fields that it added, and what they are in an older file.
 _ADDED_FIELDS: dict[int, dict[str, dict[str, Any]]] = {
     2: {
@@ -38,6 +39,7 @@ _ADDED_FIELDS: dict[int, dict[str, dict[str, Any]]] = {
         "Prior": {"duration": 1.0},
         "Spec": {"duration": None, "censored": True},
     },
+    3: {"Prior": {"pooling": 0.0}, "DrivenTransition": {"training_term": None}},
 }
 _CLASSES = {
     kind.__name__: kind
@@ -45,7 +47,7 @@ _CLASSES = {
         *(RegimeModel, StationaryStart, FixedStart, FreeStart, ConstantTransition, DrivenTransition),
         *(Categorical, DiagonalGaussian, Gaussian, Network, Product),
         *(Geometric, Poisson, NegativeBinomial, DurationTable),
-        *(Prior, Spec, Schema, CategoricalColumn, ContinuousColumn),
+        *(Pool, Prior, Spec, Schema, CategoricalColumn, ContinuousColumn),
     )
 }
 
@@ -135,17 +137,22 @@ def _rebuild(described: Any, arrays: Mapping[str, np.ndarray]) -> Any:
     return described
 
 
-def _migrate(described: Any, version: int) -> Any:
+def _migrate(described: Any, version: int, arrays: dict[str, np.ndarray]) -> Any:
     """A header's contents, from that format version to the present one."""
     if isinstance(described, list):
-        return [_migrate(item, version) for item in described]
+        return [_migrate(item, version, arrays) for item in described]
     if not isinstance(described, dict):
         return described
-    described = {key: _migrate(value, version) for key, value in described.items()}
+    described = {key: _migrate(value, version, arrays) for key, value in described.items()}
     if version == 1 and list(described) == ["table"]:  # a mapping from name to cells, with the index first
         (name, labels), *columns = described["table"]["mapping"]
         names, cells = map(list, zip(*columns, strict=True))
         return {"frame": [{"index": [labels, "int64", name]}, {"index": [names, "str", None]}, cells]}
+    if version < 3 and described.get("class") == "DrivenTransition":
+        fields = described["fields"]
+        name = fields["probs"]["array"]
+        fields["column"] = _describe(np.array(fields["column"], np.int32), f"{name}.column", arrays)
+        fields["pool"] = _describe(Pool.blank(arrays[name]), f"{name}.pool", arrays)
     for later in range(version + 1, FORMAT_VERSION + 1):
         if added := _ADDED_FIELDS[later].get(described.get("class", "")):
             described["fields"] |= added
@@ -178,12 +185,9 @@ def read(path: str | os.PathLike[str], build: Callable[..., Loaded]) -> Loaded:
                     raise zipfile.BadZipFile
                 header = json.loads(archive["header"].tobytes())
                 if (version := header["version"]) <= FORMAT_VERSION:
-                    return build(
-                        **{
-                            name: _rebuild(value, archive)
-                            for name, value in _migrate(header["contents"], version).items()
-                        }
-                    )
+                    arrays = dict(archive)
+                    contents = _migrate(header["contents"], version, arrays)
+                    return build(**{name: _rebuild(value, arrays) for name, value in contents.items()})
         except (
             zipfile.BadZipFile,
             zlib.error,

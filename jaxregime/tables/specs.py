@@ -13,6 +13,8 @@ from jaxregime.tables.columns import FAMILIES
 from jaxregime.tables.cuts import CutRule
 
 MOST_REGIMES = 256
+MOST_Z_LEVELS = 100
+AUTO = "auto"  # as `z`, unless a column has that name
 
 Regimes = int | Iterable[int]
 Edge = tuple[Hashable, Hashable]
@@ -139,7 +141,7 @@ def hsmm(
 
 
 def sdo_hmm(regimes: Regimes, z: Hashable, **options: Unpack[Options]) -> Spec:
-    """Column `z` at row t drives the move to row t + 1."""
+    """Column `z` at row t drives the move to row t + 1. With "auto", the fit chooses a column, or none."""
     return _build(regimes, _needed(z), False, options)
 
 
@@ -151,3 +153,18 @@ def multi_hmm(regimes: Regimes, **options: Unpack[NetworkOptions]) -> Spec:
 def gbn_hmm(regimes: Regimes, z: Hashable, **options: Unpack[NetworkOptions]) -> Spec:
     """Each regime has its own learned Bayesian network, and column `z` drives the moves."""
     return _build(regimes, _needed(z), True, options)
+
+
+def four_models(regimes: Regimes, z: Hashable, **options: Unpack[Options]) -> list[Spec]:
+    """The HMM, SDO-HMM, MULTI-HMM and GBN-HMM with the same options, for `fit` to choose among."""
+    counts = hmm(regimes).regimes  # an iterator can be read only once
+    return [
+        _build(counts, each, networks, options) for networks in (False, True) for each in (None, _needed(z))
+    ]
+
+
+def as_list(spec: Spec | Sequence[Spec]) -> list[Spec]:
+    specs = list(spec) if isinstance(spec, list | tuple) else [spec]
+    if not specs or not all(isinstance(each, Spec) for each in specs):
+        raise TypeError(f"spec must come from a builder, such as hmm(2), or be a list of such; got {spec!r}.")
+    return specs  # type: ignore[return-value]

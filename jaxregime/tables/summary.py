@@ -35,8 +35,10 @@ def _by_regime(fit: "Fit") -> str:
 
 
 def _edges(fit: "Fit") -> str:
-    listed = (", ".join(f"{parent} -> {child}" for parent, child in graph.edges) for graph in fit.graphs)
-    return "\n".join(f"regime {regime}: {edges or 'no edges'}" for regime, edges in enumerate(listed))
+    listed: list[list[str]] = [[] for _ in range(fit.regimes)]
+    for regime, parent, child, directed in fit.edges.itertuples(index=False):
+        listed[regime].append(f"{parent} {'->' if directed else '--'} {child}")
+    return "\n".join(f"regime {regime}: {', '.join(own) or 'no edges'}" for regime, own in enumerate(listed))
 
 
 def _cautions(fit: "Fit") -> list[str]:
@@ -49,7 +51,7 @@ def _cautions(fit: "Fit") -> list[str]:
     ]
     if not fit.converged:
         cautions.append("The objective was still changing. Raise max_iter.")
-    if fit.selection is not None and fit.selection["chosen"].iloc[-1]:
+    if fit.selection is not None and fit.spec.regimes[0] < fit.regimes == fit.spec.regimes[-1]:
         cautions.append("The largest number of regimes that was offered won. Try a wider range.")
     return cautions
 
@@ -65,15 +67,18 @@ def summarise(fit: "Fit") -> str:
     )
     driven = "" if fit.spec.z is None else f", by the level of {fit.spec.z} in the row before"
     driven = driven if fit.spec.duration is None else f" when a spell ends{driven}"
+    several = fit.selection is not None and fit.selection.index.nlevels > 1
     sections = {
         "Columns": "\n".join(f"{column.name}: {_family(column)}" for column in fit.schema.columns),
         "Regimes": _by_regime(fit),
-        "Networks": _edges(fit) if fit.spec.networks else None,
+        "Networks, with -- where the data cannot tell the direction": _edges(fit)
+        if fit.spec.networks
+        else None,
         "Durations, in rows": None
         if fit.spec.duration is None
         else fit.durations.to_string(float_format="{:.2f}".format),
         f"Transitions{driven}": fit.transitions.to_string(float_format="{:.3f}".format),
-        "Number of regimes": None
+        "Choice of model" if several else "Number of regimes": None
         if fit.selection is None
         else fit.selection.to_string(float_format="{:.1f}".format),
         "Cautions": "\n".join(_cautions(fit)),

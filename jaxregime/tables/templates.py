@@ -19,11 +19,10 @@ from jaxregime.parts.initial import AbstractStart, FixedStart, FreeStart, Statio
 from jaxregime.parts.transitions import AbstractTransition, ConstantTransition, DrivenTransition
 from jaxregime.tables.rows import show
 from jaxregime.tables.schema import Schema
-from jaxregime.tables.specs import Edge, Spec
+from jaxregime.tables.specs import MOST_Z_LEVELS, Edge, Spec
 
 DEFAULT_MAX_PARENTS = 3
 MOST_NETWORK_CELLS = 2 * 10**7
-MOST_Z_LEVELS = 100
 MOST_TABLE_AGES = 100
 _FEWEST_TABLE_AGES = 4
 _USUAL_TABLE_CELLS = 15_000

@@ -131,7 +131,7 @@ def test_with_one_regime_the_objective_is_the_graphs_score(score, search):
         np.add.at(counts, (*levels.T[parents], levels[:, child]), 1)
         totals = counts.sum(-1)
         if score == "bd":
-            expected += special.gammaln(counts + 1).sum() - np.log(3) * parents.sum()
+            expected += special.gammaln(counts + 1).sum() - np.log(special.comb(3, parents.sum()))
             expected -= (special.gammaln(totals + sizes[child]) - special.gammaln(sizes[child])).sum()
         else:
             expected += special.xlogy(counts, counts).sum() - special.xlogy(totals, totals).sum()

@@ -16,7 +16,7 @@ class Weights(NamedTuple):
     """The posterior weight of each row for each regime and, where Z has gaps, for each of Z's levels."""
 
     regimes: Float[Array, "T K"]
-    driver: int | None = None
+    driver: Int[Array, ""] | None = None
     driver_levels: Float[Array, "T K L"] | None = None
 
 
@@ -64,10 +64,6 @@ class AbstractEmission(AbstractPart):
         """The emission of `shift + scale * column`, for each continuous column."""
         return self
 
-    def for_training(self, prior: Prior) -> Self:
-        """The emission whose likelihood and prior term make up the objective."""
-        return self
-
 
 class AbstractDiscrete(AbstractEmission):
     """A family for all of the categorical columns, any of which can drive the transitions."""
@@ -79,5 +75,5 @@ class AbstractDiscrete(AbstractEmission):
         return self
 
     @abc.abstractmethod
-    def level_probs(self, series: Series, column: int) -> Float[Array, "T K L"]:
+    def level_probs(self, series: Series, column: Int[Array, ""]) -> Float[Array, "T K L"]:
         """P(the column's level | regime, the row's observed cells)."""

@@ -57,10 +57,10 @@ class Categorical(AbstractDiscrete):
         total, _ = jax.lax.scan(add_column, zero, columns, unroll=8)
         return total + series.nan_outside(self.cardinalities)[:, None]
 
-    def level_probs(self, series: Series, column: int) -> Float[Array, "T K L"]:
-        level = series.levels[:, column, None]
+    def level_probs(self, series: Series, column: Int[Array, ""]) -> Float[Array, "T K L"]:
+        level = series.levels[:, column][:, None]
         known = jax.nn.one_hot(level, self.probs.shape[-1], dtype=self.probs.dtype)
-        return jnp.where(level[..., None] < 0, self.probs[None, :, column], known)
+        return jnp.where(level[..., None] < 0, self.probs[:, column][None], known)
 
     def sample(self, key: PRNGKeyArray, regime: Int[Array, ""]) -> Row:
         uniform = jax.random.uniform(key, self.cardinalities.shape, self.probs.dtype)

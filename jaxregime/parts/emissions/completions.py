@@ -104,7 +104,7 @@ def log_marginal(rows: DistinctRows, log_joint: Float[Array, "K M"]) -> Float[Ar
 
 
 def log_marginal_by_level(
-    rows: DistinctRows, log_joint: Float[Array, "K M"], column: int, levels: int
+    rows: DistinctRows, log_joint: Float[Array, "K M"], column: Int[Array, ""], levels: int
 ) -> Float[Array, "T K L"]:
     """log p(each row's observed cells, the column's level | regime)."""
     regimes, size = log_joint.shape

@@ -154,7 +154,7 @@ class Network(AbstractDiscrete):
         log_prob = completed.log_marginal(rows, self._log_joint(rows.columns))
         return log_prob + series.nan_outside(self.cardinalities)[:, None]
 
-    def level_probs(self, series: Series, column: int) -> Float[Array, "T K L"]:
+    def level_probs(self, series: Series, column: Int[Array, ""]) -> Float[Array, "T K L"]:
         rows = completed.distinct_rows(series, self.levels)
         log_probs = self._log_joint(rows.columns)
         return softmax(completed.log_marginal_by_level(rows, log_probs, column, self.levels))

@@ -39,8 +39,10 @@ class Scorer(NamedTuple):
     def cost(self, child_levels: Int[Array, "*shape"], parents: Bool[Array, "*shape N"]) -> Array:
         """The price of having these parents."""
         if self.score == "bd":
-            # Prior odds of one to the number of candidates, or chance edges would multiply with the columns.
-            return math.log(max(parents.shape[-1] - 1, 1)) * parents.sum(axis=-1, dtype=self.rows.dtype)
+            # All numbers of parents are equally likely, or chance edges would multiply with the columns.
+            others = parents.shape[-1] - 1
+            log_sets = [math.log(math.comb(others, size)) for size in range(others + 1)]
+            return jnp.asarray(log_sets, self.rows.dtype).at[parents.sum(axis=-1)].get(mode="clip")
         sizes = jnp.broadcast_to(self.cardinalities.astype(self.rows.dtype), parents.shape)
         return (
             0.5 * jnp.log(self.rows) * (child_levels - 1) * (jnp.where(parents, sizes, 1).prod(axis=-1) - 1)

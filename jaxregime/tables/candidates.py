@@ -1,0 +1,84 @@
+"""Every model that a call of `fit` offers for one data set: each spec, with each Z and number of regimes."""
+
+import collections
+import dataclasses
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+from jaxregime.learn.restarts import Problem
+from jaxregime.tables.columns import CategoricalColumn
+from jaxregime.tables.rows import Rows, show
+from jaxregime.tables.schema import Schema, learn_schema
+from jaxregime.tables.specs import AUTO, MOST_Z_LEVELS, Spec
+from jaxregime.tables.templates import blank_model
+
+
+class Candidate(NamedTuple):
+    label: str  # of the spec
+    spec: Spec
+    schema: Schema
+    problem: Problem
+
+
+def _sharing_cuts(specs: Sequence[Spec]) -> list[Spec]:
+    """A spec that says nothing about the columns takes the first cuts that another gives."""
+    cuts = next((spec.cuts for spec in specs if spec.cuts is not None), None)
+    return [
+        dataclasses.replace(spec, cuts=cuts) if spec.cuts is None and spec.emission is None else spec
+        for spec in specs
+    ]
+
+
+def _with_each_z(rows: Rows, spec: Spec, sequence: Hashable | None) -> list[tuple[Spec, Schema]]:
+    if spec.z != AUTO or AUTO in rows.frame.columns:
+        return [(spec, learn_schema(rows, spec, sequence))]
+    schema = learn_schema(rows, dataclasses.replace(spec, z=None), sequence)
+    drivers = [column.name for column in schema.categorical if 1 < len(column.levels) <= MOST_Z_LEVELS]
+    if not drivers:
+        raise ValueError(
+            f"z='auto' needs a categorical column with 2 to {MOST_Z_LEVELS} levels, and the data have none. "
+            "Say where to cut a continuous one, for example with cuts='sd'."
+        )
+    return [(dataclasses.replace(spec, z=z), schema) for z in [None, *drivers]]
+
+
+def _check_comparable(offered: Sequence[tuple[Spec, Schema]]) -> None:
+    """A density cannot be compared with a mass, nor one set of levels with another."""
+    first, shared = offered[0]
+    for spec, schema in offered[1:]:
+        for one, other in zip(shared.columns, schema.columns, strict=True):
+            if one != other and CategoricalColumn in (type(one), type(other)):
+                raise ValueError(
+                    f"The {first.name} and the {spec.name} treat column {show(one.name)} differently, so "
+                    "their scores cannot be compared. Give them the same cuts= and emission= for it."
+                )
+
+
+def _labels(specs: Sequence[Spec]) -> list[str]:
+    labels, seen = [], collections.Counter[str]()
+    for spec in specs:
+        label = ", ".join(filter(None, [spec.name, spec.duration, spec.z is not None and f"z={spec.z}"]))
+        seen[label] += 1
+        labels.append(label if seen[label] == 1 else f"{label} ({seen[label]})")
+    return labels
+
+
+def list_candidates(rows: Rows, specs: Sequence[Spec], sequence: Hashable | None) -> list[Candidate]:
+    """Spec by spec, with the fewest regimes first."""
+    count, many_series = len(rows.first), rows.first.sum() > 1
+    if (fewest := min(spec.regimes[0] for spec in specs)) > count:
+        raise ValueError(f"There are more regimes ({fewest}) than rows ({count}).")
+    offered: list[tuple[Spec, Schema]] = []
+    for given in _sharing_cuts(specs):
+        # Compared as text, since options may be arrays.
+        offered += [new for new in _with_each_z(rows, given, sequence) if repr(new) not in map(repr, offered)]
+    _check_comparable(offered)
+
+    candidates = []
+    for label, (spec, schema) in zip(_labels([spec for spec, _ in offered]), offered, strict=True):
+        series = None
+        for regimes in filter(lambda regimes: regimes <= count, spec.regimes):
+            blank = blank_model(spec, schema, regimes, rows=count, many_series=many_series)
+            series = series or schema.encode(rows, blank)
+            candidates.append(Candidate(label, spec, schema, Problem(blank, series, regimes)))
+    return candidates

@@ -1,0 +1,106 @@
+"""Dates and numbers from text. Cells are indexed by their line in a file, and are NaN where missing."""
+
+import pandas as pd
+
+_TIME = r"(?:[ T]\s*(\d{1,2}:\d\d.*))?"
+_NUMERIC_DATE = rf"(\d{{1,4}})[-/.] ?(\d{{1,2}})[-/.] ?(\d{{1,4}}){_TIME}"
+_MONTH_NAME = r"(?i)(?=.*\d)(?:.*[^a-z])?(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}\W.*\d"
+_MIDNIGHT_IN_A_ZONE = r"[ T]00:00:00(?:Z|[-+]\d\d:?\d\d)$"
+_ZONE = r":\d\d(?:\.\d+)?\s*(?:Z|[-+]\d\d:?\d\d)$"
+_DECORATION = r"[$€£¥%\s'’]"  # noqa: RUF001
+_NUMBER = r"[-+]?(?:(?:[1-9]\d{{0,2}}(?:[{group}]\d{{3}})+|\d+)(?:[{mark}]\d*)?|[{mark}]\d+)(?:[eE][-+]?\d+)?"
+_GROUPED_BY = {".": ",", ",": "."}  # by decimal mark
+
+
+def _refuse(cells: pd.Series, wrong: pd.Series, cause: str) -> None:
+    if wrong.any():
+        line = wrong.idxmax()
+        held = "nothing" if pd.isna(cells[line]) else repr(cells[line])
+        raise ValueError(f"Column {cells.name!r} holds {held} on line {line}, {cause}.")
+
+
+def _mostly(cells: pd.Series, pattern: str) -> bool:
+    return bool(cells.dropna().str.fullmatch(pattern).mean() > 0.5)
+
+
+def _timestamps(text: pd.Series, format: str) -> pd.Series:
+    # Daily rows keep their own date, whatever their zone.
+    text = text.str.replace(_MIDNIGHT_IN_A_ZONE, "", regex=True)
+    return pd.to_datetime(
+        text, format=format, errors="coerce", utc=bool(text.dropna().str.contains(_ZONE).any())
+    )
+
+
+def _numeric_dates(cells: pd.Series) -> pd.Series:
+    first, second, third, time = (part for _, part in cells.str.extract(f"^{_NUMERIC_DATE}$").items())
+
+    def read(year: pd.Series, month: pd.Series, day: pd.Series) -> pd.Series:
+        century = (
+            year.str.len()
+            .eq(2)
+            .map({True: "20", False: ""})
+            .mask(year.str.fullmatch("69|[7-9].", na=False), "19")
+        )
+        date = century + year + "-" + month.str.zfill(2) + "-" + day.str.zfill(2)
+        valid = pd.to_datetime(date, format="%Y-%m-%d", errors="coerce")
+        return (
+            _timestamps((date + (" " + time).fillna("")).where(valid.notna()), "mixed")
+            if time.notna().any()
+            else valid
+        )
+
+    if _mostly(first, r"\d{4}"):
+        return read(first, second, third)
+    day_first, month_first = read(third, second, first), read(third, first, second)
+    if day_first.count() == month_first.count():
+        swapped = day_first.notna() & (day_first != month_first)
+        _refuse(cells, swapped, "which may have the day or the month first. Write dates as year-month-day")
+    return max(day_first, month_first, key=pd.Series.count)
+
+
+def parse_dates(cells: pd.Series) -> pd.Series | None:
+    """The dates, if the column holds such. Day and month are never guessed."""
+    if cells.isna().all():
+        return None
+    if _mostly(cells, _NUMERIC_DATE) and not _mostly(cells, r"\d{1,3}\.\d{3}\.\d{3}"):
+        dates = _numeric_dates(cells)
+    elif _mostly(cells, _MONTH_NAME) or _mostly(cells, r"\d{4}-\d\d"):
+        dates = _timestamps(cells, "mixed")
+    elif "date" in str(cells.name).lower() and _mostly(cells, r"\d{8}"):
+        dates = _timestamps(cells, "%Y%m%d")
+    else:
+        return None
+    _refuse(cells, dates.isna(), "which is not a date like the others")
+    return dates
+
+
+def _as_floats(bare: pd.Series, mark: str) -> pd.Series:
+    readable = bare.str.fullmatch(_NUMBER.format(mark=mark, group=_GROUPED_BY[mark]), na=False)
+    return bare.where(readable).str.replace(_GROUPED_BY[mark], "").str.replace(mark, ".").astype(float)
+
+
+def parse_numbers(cells: pd.DataFrame, separator: str) -> pd.DataFrame:
+    """Columns that mostly hold numbers become floats. The whole file has one decimal mark."""
+    bare = cells.replace({_DECORATION: "", "\N{MINUS SIGN}": "-", r"^\((.*)\)$": r"-\1"}, regex=True).astype(
+        object
+    )
+    points, commas = (
+        pd.DataFrame({name: _as_floats(bare[name], mark) for name in bare}, cells.index) for mark in ".,"
+    )
+    lead = points.count().sum() - commas.count().sum()
+    numbers, table = points if lead >= 0 else commas, cells.copy()
+    for name, column in cells.items():
+        if numbers[name].count() >= column.count() / 2:
+            _refuse(column, column.notna() & numbers[name].isna(), "which is not a number like the others")
+            # Without evidence, a point is a decimal mark unless semicolons suggest otherwise.
+            unsure = (
+                column.notna()
+                & (points[name] != commas[name])
+                & (column.str.contains(",") | (separator == ";"))
+            )
+            if lead == 0 and separator != ",":
+                _refuse(
+                    column, unsure, "whose mark may be for decimals or for thousands. Leave out the latter"
+                )
+            table[name] = numbers[name]
+    return table.infer_objects()

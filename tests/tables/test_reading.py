@@ -1,0 +1,73 @@
+import numpy as np
+import pandas as pd
+import pytest
+
+import jaxregime as jxr
+
+CLEAN = "Date,Close,Volume\n2020-01-02,1234.5,7\n2020-01-03,-2.25,\n2020-01-13,3,9\n"
+SAVED = {
+    "Windows": "\ufeff" + CLEAN.replace("\n", "\r\n"),
+    "tabs": CLEAN.replace(",", "\t"),
+    "titles and empty rows": "Prices, daily\n\nSource: exchange,,\n" + CLEAN.replace("7\n", "7\n,,\n\n"),
+    "German": "Date;Close;Volume\n02.01.2020;1.234,5;7\n03.01.2020;-2,25;\n13.01.2020;3;9\n",
+    "American, newest first": 'Date,Close,Volume\n1/13/20,$3,9\n1/3/20,($2.25),N/A\n1/2/20,"$1,234.50",7\n',
+    "month names": 'Date,Close,Volume\n"Jan 2, 2020",1234.5,7\n03-Jan-2020,-2.25,.\n13 January 2020,3,9\n',
+    "zones": CLEAN.replace("2,", "2 00:00:00+09:00,")
+    .replace("03,", "03 00:00:00-05:00,")
+    .replace("13,", "13 00:00:00Z,"),
+    "yfinance": CLEAN.replace("Date", "Price").replace("me\n", "me\nTicker,X,X\nDate,,\n"),
+    "trailing separators": CLEAN.replace("\n", ",\n"),
+}
+
+
+def read(tmp_path, text, encoding="utf-8"):
+    (tmp_path / "prices.csv").write_bytes(text.encode(encoding))
+    return jxr.read_table(tmp_path / "prices.csv")
+
+
+@pytest.mark.parametrize("text", [CLEAN, *SAVED.values()], ids=["clean", *SAVED])
+def test_a_file_as_people_save_it_gives_the_clean_table(tmp_path, text):
+    table = read(tmp_path, text)
+    assert (table.index.name, *table.columns) == ("Date", "Close", "Volume")
+    assert table.index.tolist() == list(pd.to_datetime(["2020-01-02", "2020-01-03", "2020-01-13"]))
+    np.testing.assert_array_equal(table, [[1234.5, 7], [-2.25, np.nan], [3, 9]])
+
+
+def test_rows_without_dates_keep_their_order_and_their_text(tmp_path):
+    table = read(tmp_path, "mood,x\n=1+1,2\nmay be,1\n")
+    assert table.to_dict("list") == {"mood": ["=1+1", "may be"], "x": [2, 1]}
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (
+            "Date,x\n01/02/2020,1\n01/03/2020,2\n",
+            "'01/02/2020' on line 2, which may have the day or the month",
+        ),
+        ("Date,x\n13/02/2020,1\n14/02/2020,1\n02/15/2020,2\n", "'02/15/2020' on line 4, which is not a date"),
+        (CLEAN + ",4,4\n", "'Date' holds nothing on line 5"),
+        (CLEAN.replace("-2.25", "closed"), "'Close' holds 'closed' on line 3, which is not a number"),
+        ("a;b\n1.234;5\n2;6\n", "'1.234' on line 2, whose mark may be for decimals or for thousands"),
+        (CLEAN + "2020-01-14,1,234,5\n", "Line 5 has 4 cells, and the header has 3"),
+        ("a,a\n1,2\n", "More than one column is named 'a'"),
+        ("", "no rows under a header"),
+    ],
+)
+def test_a_doubtful_file_gets_a_message(tmp_path, text, message):
+    with pytest.raises(ValueError, match=rf"prices\.csv: .*{message}"):
+        read(tmp_path, text)
+
+
+def test_another_encoding_gets_a_message(tmp_path):
+    with pytest.raises(ValueError, match="Save it as CSV UTF-8"):
+        read(tmp_path, CLEAN, "utf-16")
+
+
+def test_vendors_files_read_as_saved(data_folder):
+    paths = sorted((data_folder / "exports").iterdir())
+    assert len(paths) == 6
+    for table in map(jxr.read_table, paths):
+        assert len(table) > 250
+        assert table.index.to_series().diff().dt.days.dropna().between(1, 7).all()
+        assert table.iloc[:, 0].pct_change().abs().max() < 0.5
