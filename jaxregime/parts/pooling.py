@@ -2,9 +2,10 @@
 
 The row for level z and regime i is Dirichlet, and its count for regime j is
 
-    even[z, i, j] + pulls[z, j] + stickiness * (i == j).
+    even[z, i, j] + pull * targets[z, j] + stickiness * (i == j).
 
-A fit climbs the variational bound on the evidence, so pulls and stickiness grow only where rows agree.
+A fit climbs the variational bound on the evidence, so pull and stickiness grow only where rows agree.
+`even` is zero where a move is forbidden.
 """
 
 from typing import Self
@@ -13,83 +14,101 @@ import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
-from jaxregime.kernels.arithmetic import row_sum
-from jaxregime.kernels.execution import stored
+from jaxregime.kernels.arithmetic import normalise, row_max, row_sum
+from jaxregime.kernels.execution import on_flat, stored
 from jaxregime.kernels.special import digamma, log, log_gamma
+from jaxregime.parts.base import log_dirichlet
+
+Moves = Float[Array, "Z K K"]
 
 _GIVEN_MOVES = 1000.0  # how much data a given row is taken to rest on
-_FIRST_PULL, _FIRST_STICKINESS = 2.0, 5.0
-_SHAPE = 0.02  # of the gamma prior on pulls and stickiness, less one; it keeps them off zero
+_FIRST_WEIGHTS = (8.0, 5.0)
+_FLOOR = 0.02  # imaginary uses of each target and each weight, which keep them off zero
+_STRETCHES = np.exp([0, -0.2, -0.025, 0.025, 0.2])
 
 
-def _with_totals(cells: Float[Array, "Z K K"]) -> Float[Array, "Z K K+1"]:
-    """Each row with its sum as a last entry, so that one call to a special function serves both."""
-    return jnp.concatenate([cells, row_sum(cells)[..., None]], axis=-1)
+def _with_totals(counts: Float[Array, "*rows K"]) -> Float[Array, "*rows K+1"]:
+    """Each row and its sum, for one call to a special function. Forbidden moves count one, and cancel."""
+    return jnp.concatenate(
+        [jnp.where(counts > 0, counts, 1), jnp.maximum(row_sum(counts), 1e-20)[..., None]], -1
+    )
 
 
-def _beside_prior(
-    posterior: Float[Array, "Z K K"], prior: Float[Array, "Z K K"]
-) -> Float[Array, "2 Z K K+1"]:
-    """A forbidden move has a count of one in both, so it cancels."""
-    counts = jnp.stack([_with_totals(posterior), _with_totals(prior)])
-    return stored(jnp.where(counts > 0, counts, 1))
+def _cells_less_totals(terms: Float[Array, "*rest Z K K+1"]) -> Float[Array, "*rest"]:
+    return (row_sum(terms[..., :-1]) - terms[..., -1]).sum(axis=(-2, -1))
+
+
+def _entered(even: Moves) -> Bool[Array, "Z K"]:
+    return row_max(even, axis=1) > 0
+
+
+def _log_prior(weights: Float[Array, "*rest 2"], scale: ArrayLike) -> Float[Array, "*rest"]:
+    """A gamma density that is nearly exponential, less its value at the mode."""
+    relative = weights / (_FLOOR * scale)
+    return _FLOOR * row_sum(log(relative) + 1 - relative)
 
 
 class Pool(eqx.Module):
     totals: Float[Array, "Z K"]  # times a row's probabilities, the counts of its Dirichlet posterior
-    pulls: Float[Array, "Z K"]
-    stickiness: Float[Array, ""]
+    targets: Float[Array, "Z K"]  # in proportion; padded regimes are ignored
+    weights: Float[Array, " 2"]  # the pull and the stickiness
 
     @classmethod
     def blank(cls, probs: Float[Array | np.ndarray, "Z K K"]) -> Self:
-        totals, pulls = (np.full(probs.shape[:-1], x, probs.dtype) for x in (_GIVEN_MOVES, _FIRST_PULL))
-        return cls(totals, pulls, np.array(_FIRST_STICKINESS, probs.dtype))  # type: ignore[arg-type]
+        ones = np.ones(probs.shape[:-1], probs.dtype)
+        return cls(_GIVEN_MOVES * ones, ones, np.array(_FIRST_WEIGHTS, probs.dtype))  # type: ignore[arg-type]
 
-    def counts(self, even: Float[Array, "Z K K"]) -> Float[Array, "Z K K"]:
-        """The prior's imaginary moves. `even` is zero where a move is forbidden."""
-        staying = self.stickiness * jnp.eye(even.shape[-1], dtype=even.dtype)[None]
-        return jnp.where(even > 0, even + self.pulls[:, None] + staying, 0)
+    def _targets(self, even: Moves) -> Float[Array, "Z K"]:
+        return normalise(jnp.where(_entered(even), self.targets, 0))
 
-    def updated(self, moves: Float[Array, "Z K K"], even: Float[Array, "Z K K"], scale: ArrayLike) -> Self:
-        """Minka's fixed-point step, which cannot lower the evidence of `moves`."""
-        prior = self.counts(even)
-        after, before = stored(digamma(_beside_prior(prior + moves, prior).ravel())).reshape(
-            2, *even.shape[:2], -1
-        )
-        rise = after - before
-        drawn, offered = rise[..., :-1], jnp.where(even > 0, rise[..., -1:], 0)
+    def shared(self, even: Moves) -> Moves:
+        """The imaginary moves that pooling adds."""
+        (pull, stickiness), staying = self.weights, jnp.eye(even.shape[-1], dtype=even.dtype)[None]
+        return stored(jnp.where(even > 0, pull * self._targets(even)[:, None] + stickiness * staying, 0))
 
-        def step(now: Array, drawn: Array, offered: Array) -> Array:
-            return (now * jnp.maximum(drawn, 0) + _SHAPE) / (offered + 1 / scale)
+    def updated(self, moves: Moves, even: Moves, scale: ArrayLike) -> Self:
+        """Two steps, neither of which can lower the evidence of `moves`."""
+        return self._stepped(moves, even, scale)._stretched(moves, even, scale)
 
-        pulls = step(self.pulls, row_sum(drawn, axis=1), row_sum(offered, axis=1))
-        stickiness = step(self.stickiness, *(jnp.trace(x, axis1=1, axis2=2).sum() for x in (drawn, offered)))
-        return type(self)(self.totals, pulls, stickiness)
+    def _stepped(self, moves: Moves, even: Moves, scale: ArrayLike) -> Self:
+        """Minka's fixed-point step. A forbidden move is taken to be drawn as often as it is offered."""
+        prior = even + self.shared(even)
+        after, before = on_flat(digamma, _with_totals(jnp.stack([prior + moves, prior])))
+        rise = jnp.maximum(after - before, 0)
+        offered = rise[..., -1:]
+        drawn = jnp.where(even > 0, rise[..., :-1], offered)
+        pulled = self.weights[0] * self._targets(even) * row_sum(drawn, axis=1)
+        stayed = self.weights[1] * jnp.trace(drawn, axis1=1, axis2=2).sum()
+        weights = (jnp.stack([pulled.sum(), stayed]) + _FLOOR) / (offered.sum() + 1 / scale)
+        return type(self)(self.totals, stored(pulled + _FLOOR), stored(weights))
 
-    def resting_on(self, counts: Float[Array, "Z K K"]) -> Self:
+    def _stretched(self, moves: Moves, even: Moves, scale: ArrayLike) -> Self:
+        """The best of a few multiples of both weights. In that direction the fixed point crawls."""
+        stretches = jnp.asarray(_STRETCHES, even.dtype)
+        priors = even[None] + stretches[:, None, None, None] * self.shared(even)[None]
+        after, before = on_flat(log_gamma, _with_totals(jnp.stack([priors + moves[None], priors])))
+        weights = stretches[:, None] * self.weights[None]
+        best = jnp.argmax(_cells_less_totals(after - before) + _log_prior(weights, scale))
+        return type(self)(self.totals, self.targets, weights[best])
+
+    def resting_on(self, counts: Moves) -> Self:
         totals = row_sum(counts)
         return type(self)(
-            jnp.where(totals > 0, totals, 1), jnp.asarray(self.pulls), jnp.asarray(self.stickiness)
+            jnp.where(totals > 0, totals, 1), jnp.asarray(self.targets), jnp.asarray(self.weights)
         )
 
-    def bound(
-        self, probs: Float[Array, "Z K K"], even: Float[Array, "Z K K"], scale: ArrayLike
-    ) -> tuple[Float[Array, "Z K K"], Float[Array, ""]]:
+    def bound(self, probs: Moves, even: Moves, scale: ArrayLike) -> tuple[Moves, Float[Array, ""]]:
         """E[log of each move's probability], and the term that completes the variational bound."""
-        counts = _beside_prior(probs * self.totals[..., None], self.counts(even))
-        posterior, prior = counts.reshape(2, -1)
-        expected = stored(digamma(posterior))
-        log_gammas = stored(log_gamma(counts.ravel())).reshape(2, -1)
-        terms = (log_gammas[0] - log_gammas[1] - (posterior - prior) * expected).reshape(counts.shape[1:])
-        divergence = jnp.sum(terms[..., -1] - row_sum(terms[..., :-1]))
-
-        # Relative to the mode, where a pull that no move uses comes to rest.
-        relative = jnp.append(self.pulls, self.stickiness) / (_SHAPE * scale)
-        log_prior = _SHAPE * jnp.sum(log(relative) + 1 - relative)
-        expected = expected.reshape(terms.shape)
-        return expected[..., :-1] - expected[..., -1:], log_prior - divergence
+        counts = stored(_with_totals(jnp.stack([probs * self.totals[..., None], even + self.shared(even)])))
+        (posterior, prior), (after, before) = counts, on_flat(log_gamma, counts)
+        expected = on_flat(digamma, posterior)
+        divergence = -_cells_less_totals(after - before - (posterior - prior) * expected)
+        by_targets = log_dirichlet(self._targets(even), _FLOOR * _entered(even).astype(even.dtype))
+        return expected[..., :-1] - expected[..., -1:], by_targets + _log_prior(
+            self.weights, scale
+        ) - divergence
 
     def select(self, regimes: Int[np.ndarray, " kept"]) -> Self:
-        return type(self)(self.totals[:, regimes], self.pulls[:, regimes], self.stickiness)
+        return type(self)(self.totals[:, regimes], self.targets[:, regimes], self.weights)

@@ -101,7 +101,7 @@ class DrivenTransition(AbstractTransition):
     def maximise(self, moves: Float[Array, "Z K K"], prior: Prior) -> Self:
         def pooled(even: Array) -> tuple[Pool, Array]:
             pool = self.pool.updated(moves, even, prior.pooling)
-            return pool, pool.counts(even)
+            return pool, even + pool.shared(even)
 
         pool, added = self._if_pooled(prior, pooled, lambda even: (Pool.blank(self.probs), even))
         counts = moves + added

@@ -25,14 +25,16 @@ def test_with_known_regimes_the_objective_is_the_evidence():
     (z, regime), pool = np.asarray(series.levels).T, result.model.transition.pool
     moves = np.zeros((4, 4, 4), int)
     np.add.at(moves, (z[:-1], regime[:-1], regime[1:]), 1)
-    alpha, totals = 0.25 + pool.pulls[:, None] + pool.stickiness * np.eye(4), moves.sum(axis=-1)
+    (pull, stickiness), targets = pool.weights, pool.targets / pool.targets.sum(axis=1, keepdims=True)
+    alpha, totals = 0.25 + pull * targets[:, None] + stickiness * np.eye(4), moves.sum(axis=-1)
 
     in_any_order = stats.dirichlet_multinomial.logpmf(moves, np.asarray(alpha), totals)
     orders = stats.multinomial.logpmf(moves, totals, np.full(4, 0.25)) + totals * np.log(4)
-    hyperprior = stats.gamma(1.02, scale=30)
-    pooled = hyperprior.logpdf(np.append(pool.pulls, pool.stickiness)) - hyperprior.logpdf(0.02 * 30)
+    hyperprior = stats.gamma(1.02, scale=jxr.Prior().pooling)
+    pooled = hyperprior.logpdf(pool.weights) - hyperprior.logpdf(0.02 * jxr.Prior().pooling)
     emitted = np.log(result.model.emission.probs[regime, 0, z]).sum()
     expected = np.log(0.25) + emitted + (in_any_order - orders).sum() + pooled.sum()
+    expected += 0.02 * np.log(4 * targets).sum()
     np.testing.assert_allclose(result.objective, expected, rtol=1e-10)
     posterior = moves + alpha
     np.testing.assert_allclose(result.model.transition.probs, posterior / posterior.sum(-1, keepdims=True))
