@@ -11,6 +11,7 @@ import pandas as pd
 
 from jaxregime.studies import trading
 from jaxregime.studies.backtest import backtest
+from jaxregime.studies.bootstrap import intervals, resampled
 from jaxregime.studies.indicators import as_prices
 from jaxregime.tables.reading import read_table
 from jaxregime.tables.rows import naming
@@ -31,8 +32,6 @@ PAPER = pd.DataFrame.from_dict(
     columns=["HMM", "SDO-HMM", "MULTI-HMM", "GBN-HMM"],
 )
 _PRICE_COLUMNS = ("adjclose", "adjustedclose", "close", "closelast", "price")  # the first one found is used
-_RESAMPLES = 4000
-_ENDS = {"low": 0.025, "high": 0.975}
 
 
 def _price_column(table: pd.DataFrame) -> pd.Series:
@@ -55,32 +54,24 @@ def read_prices(folder: str | os.PathLike[str]) -> dict[str, pd.Series]:
     return prices
 
 
-def _bootstrap(
+def _by_month(daily: pd.Series) -> pd.Series:
+    """Values whose mean is that of the days, though months differ in length."""
+    excess = (daily - daily.mean()).resample("MS").sum(min_count=1)
+    return daily.mean() + excess * excess.count() / len(daily)
+
+
+def _compare(
     periods: pd.DataFrame, statistic: Callable[[np.ndarray], np.ndarray], seed: int
-) -> pd.DataFrame:
-    """The statistic of each (share, strategy) column, and its mean over shares, with a row per resample.
-
-    Row 0 is the data themselves. All columns draw the same periods, so their differences are paired.
-    """
-    drawn = np.random.default_rng(seed).integers(len(periods), size=(_RESAMPLES + 1, len(periods)))
-    drawn[0] = np.arange(len(periods))
-    values = pd.DataFrame({name: statistic(column.to_numpy()[drawn]) for name, column in periods.items()})
+) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """The statistic of each (share, strategy) and its mean over shares; the GBN-HMM's leads in that mean."""
+    values = resampled(periods, statistic, seed)
     means = values.T.groupby(level=1, sort=False).mean().T
-    return pd.concat([values, pd.concat({MEAN: means}, axis=1)], axis=1).rename_axis(
-        columns=["share", "strategy"]
+    values = pd.concat([values, pd.concat({MEAN: means}, axis=1)], axis=1)
+    leads = intervals(means.drop(columns=FULL_MODEL).rsub(means[FULL_MODEL], axis=0), len(periods))
+    return (
+        intervals(values.rename_axis(columns=["share", "strategy"]), len(periods)),
+        leads.assign(noise=~((leads["low"] > 0) | (leads["high"] < 0))).rename_axis("strategy"),
     )
-
-
-def _intervals(resampled: pd.DataFrame) -> pd.DataFrame:
-    ends = {name: resampled.iloc[1:].quantile(level) for name, level in _ENDS.items()}
-    return pd.DataFrame({"estimate": resampled.iloc[0], **ends})
-
-
-def _leads(resampled: pd.DataFrame) -> pd.DataFrame:
-    """The GBN-HMM less each other strategy, averaged over the shares."""
-    means = resampled[MEAN]
-    table = _intervals(means.drop(columns=FULL_MODEL).rsub(means[FULL_MODEL], axis=0))
-    return table.assign(noise=~((table["low"] > 0) | (table["high"] < 0)))
 
 
 def _wide(table: pd.DataFrame, digits: int) -> str:
@@ -143,14 +134,10 @@ def stock_study(
             returns[share, rule] = trading.strategy_returns(days["price"], held, cost)
 
     years = pd.DataFrame({name: trading.annual_returns(daily) for name, daily in returns.items()})
-    months = pd.DataFrame({name: daily.resample("MS").mean() for name, daily in scores.items()})
-    sharpe = _bootstrap(years, trading.reward_to_risk, seed)
-    held_out = _bootstrap(months, lambda x: np.ma.masked_invalid(x).mean(axis=-1).filled(np.nan), seed)
+    months = pd.DataFrame({name: _by_month(daily) for name, daily in scores.items()})
     return StockStudy(
-        _intervals(sharpe),
-        _leads(sharpe),
-        _intervals(held_out),
-        _leads(held_out),
+        *_compare(years, trading.reward_to_risk, seed),
+        *_compare(months, lambda x: np.ma.masked_invalid(x).mean(axis=-1).filled(np.nan), seed),
         pd.DataFrame(returns).rename_axis(columns=["share", "strategy"]),
         pd.concat(windows, names=["share", "strategy"]).drop(columns="model"),
     )

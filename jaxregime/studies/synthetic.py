@@ -1,8 +1,9 @@
 """Table 1 of the GBN-HMM paper: the four models on held-out rows of synthetic samples."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any
 
 import jax
@@ -12,9 +13,10 @@ import pandas as pd
 from jaxregime.model.inference import filter_regimes
 from jaxregime.studies.generator import synthetic_sample
 from jaxregime.tables.fitting import fit_many
-from jaxregime.tables.specs import Regimes, check_count, four_models
+from jaxregime.tables.specs import Spec, check_count, four_models
 
 POWERS = (0.6, 0.7, 0.8, 0.9)
+MODELS = MappingProxyType({spec.name: spec for spec in four_models(range(1, 7), "z")})
 TRUTH, FULL_MODEL = "generating model", "GBN-HMM"
 PAPER = pd.DataFrame(
     [
@@ -73,7 +75,7 @@ class SyntheticStudy:
 def synthetic_study(
     samples: int = 50,
     powers: Sequence[float] = POWERS,
-    regimes: Regimes = range(1, 7),
+    models: Mapping[str, Spec] = MODELS,
     *,
     rows: int = 1000,
     variables: int = 4,
@@ -103,11 +105,11 @@ def synthetic_study(
             )
 
     scores, chosen = {}, {}
-    for spec in four_models(regimes, "z"):
+    for name, spec in models.items():
         fits = fit_many([frame.iloc[:training] for frame in frames], spec, **options)
-        scores[spec.name] = [
+        scores[name] = [
             fit.log_predictive(frame).iloc[training:].sum() for fit, frame in zip(fits, frames, strict=True)
         ]
-        chosen[spec.name] = [fit.regimes for fit in fits]
+        chosen[name] = [fit.regimes for fit in fits]
     index = pd.MultiIndex.from_tuples(pairs, names=["power", "sample"])
     return SyntheticStudy(pd.DataFrame(scores | {TRUTH: truth}, index), pd.DataFrame(chosen, index))

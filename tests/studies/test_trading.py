@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 
 import jaxregime as jxr
-from jaxregime.studies import stocks, trading
+from jaxregime.studies import bootstrap, stocks, trading
 from tests.examples import dated
 
 SMALL = {"training_years": 1, "restarts": 2}
@@ -83,6 +83,16 @@ def test_a_days_signal_comes_from_that_days_forecast():
 def test_a_backtest_that_cannot_run_says_why(prices, options, message):
     with pytest.raises(ValueError, match=message):
         jxr.backtest(prices, jxr.hmm(2), **options)
+
+
+def test_intervals_from_seven_years_cover_about_95_percent():
+    years = pd.DataFrame(np.random.default_rng(0).normal(0.08, 0.2, (7, 400)))
+    ratios = bootstrap.resampled(years, trading.reward_to_risk, seed=0)
+    levels = bootstrap.intervals(ratios, 7)
+    differences = bootstrap.intervals(ratios.diff(axis=1).iloc[:, 1:], 7)
+    np.testing.assert_allclose(levels["estimate"], years.mean() / years.std())
+    for table, truth in ((levels, 0.4), (differences, 0)):
+        assert 0.9 < ((table["low"] < truth) & (truth < table["high"])).mean() < 0.99
 
 
 def test_a_folder_gives_adjusted_prices_where_it_has_them(tmp_path):

@@ -79,15 +79,12 @@ def drawn_from(kind, seed):
     return frame[rng.permutation(frame.columns)]
 
 
-def share_found(kind, seeds, regimes):
-    with jax.enable_x64(True):
-        frames = [drawn_from(kind, seed) for seed in seeds]
-    fits = jxr.fit_many(frames, jxr.four_models(regimes, z="auto"), progress=False)
-    found = [(len(fit.edges) > 0, fit.spec.z) for fit in fits]
-    print(kind, [(*each, fit.regimes) for each, fit in zip(found, fits, strict=True)])
-    return found.count((kind in ("multi", "gbn"), "z" if kind in ("sdo", "gbn") else None)) / len(fits)
-
-
 @pytest.mark.slow
-def test_the_generating_model_and_its_z_are_found():
-    assert min(share_found(kind, range(10), 4) for kind in KINDS) >= 0.9
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_generating_model_and_its_z_are_found(kind):
+    with jax.enable_x64(True):
+        frames = [drawn_from(kind, seed) for seed in range(10)]
+    fits = jxr.fit_many(frames, jxr.four_models(range(3, 6), z="auto"), progress=False)
+    found = [(len(fit.edges) > 0, fit.spec.z) for fit in fits]
+    print([(*each, fit.regimes) for each, fit in zip(found, fits, strict=True)])
+    assert found.count((kind in ("multi", "gbn"), "z" if kind in ("sdo", "gbn") else None)) >= 9

@@ -48,6 +48,9 @@ def test_later_rows_change_nothing_earlier():
     ahead = [jxr.forecast(fit.model, fit.encode(rows), 2, np.arange(15)).probs for rows in (before, after)]
     np.testing.assert_array_equal(*ahead)
     np.testing.assert_allclose(ahead[0][-1, :, 0], fit.forecast(before.iloc[:15], steps=2)["a"], atol=1e-6)
+    rolling = fit.rolling_forecast(after, steps=2)
+    assert rolling.index.equals(after.index)
+    np.testing.assert_allclose(rolling.iloc[14], fit.forecast(before.iloc[:15], steps=2).loc[2])
 
 
 @pytest.mark.parametrize("outlier", [1e3, 1e9])

@@ -71,6 +71,14 @@ def test_a_file_of_format_version_2_still_opens():
     assert "Posterior: SDO-HSMM with 2 regimes on 60 rows" in posterior.summary()
 
 
+def test_a_file_of_format_version_3_still_opens():
+    """It holds `fit_every_kind()`."""
+    fit, older = jxr.load(VERSION_1.with_name("version_3.npz")), jxr.load(VERSION_1)
+    np.testing.assert_allclose(fit.score(every_kind_of_column()), fit.log_likelihood, rtol=1e-10)
+    assert (fit.prior.pooling, older.prior.pooling) == (30, 0)
+    assert jax.tree.map(np.shape, older.model.transition) == jax.tree.map(np.shape, fit.model.transition)
+
+
 def test_an_interrupted_save_leaves_the_old_file(tmp_path, monkeypatch):
     def interrupted(file, **arrays):
         file.write(b"half")
