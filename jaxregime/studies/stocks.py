@@ -102,7 +102,8 @@ class StockStudy:
             self.windows.groupby("strategy", sort=False)[["regimes", "threshold"]],
         )
         sections = [
-            f"Tested from {days[0]:%Y-%m-%d} to {days[-1]:%Y-%m-%d}. Brackets hold 95% bootstrap intervals.",
+            f"Tested from {days[0]:%Y-%m-%d} to {days[-1]:%Y-%m-%d}. Brackets hold 95% bootstrap intervals.\n"
+            "Each may miss, so among this many comparisons one that is not called noise may still be.",
             f"Annual Sharpe ratio\n{_wide(self.sharpe, 2)}",
             "\n".join([f"The {FULL_MODEL}'s mean Sharpe ratio", *_verdicts(self.sharpe_leads, 2)]),
             f"Held-out log likelihood per day\n{self.held_out['estimate'].unstack(sort=False).round(3)}",
