@@ -18,6 +18,7 @@ from jaxregime.parts.series import Series
 
 MAX_ITER = 1000
 TOLERANCE = 1e-8
+ROUGH_TOLERANCE = 1e-5  # per row; far below the standard error of a held-out score
 _SEARCH_PERIOD = 10  # iterations between searches that cost much more than an iteration
 _CHEAP_SEARCH_CELLS = 2500
 

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from jaxregime.learn.batches import run_all
-from jaxregime.learn.loop import MAX_ITER, Climb, Status, climb
+from jaxregime.learn.loop import MAX_ITER, ROUGH_TOLERANCE, Climb, Status, climb
 from jaxregime.learn.starts import WARM_UP, rough_start, warm_up
 from jaxregime.learn.steps import Optimiser
 from jaxregime.model.ages import first_ages, more_ages
@@ -18,7 +18,6 @@ from jaxregime.model.regime_model import RegimeModel
 from jaxregime.parts.prior import Prior
 from jaxregime.parts.series import Series
 
-ROUGH_TOLERANCE = 1e-5  # per row; far below the standard error of a held-out score
 _HEATS = ((10, 3), (WARM_UP - 10, 1))  # iterations, and how many starts then go on
 
 
@@ -141,4 +140,11 @@ def race_starts(problems: Sequence[Problem], settings: Settings, title: str) -> 
     for iterations, kept in _HEATS:
         heats = _heat(groups, settings, iterations, bar)
         groups = [[heat[n][0] for n in _ranking([end for _, end in heat])[:kept]] for heat in heats]
-    return [end for [end] in _finish(groups, settings, bar)]
+    ends = [end for [end] in _finish(groups, settings, bar)]
+    # A variance on its way to collapse leads the heats, where another start would have done.
+    failed = [number for number, end in enumerate(ends) if end.status == Status.FAILED]
+    for number, climbs in zip(
+        failed, climb_from_starts([problems[n] for n in failed], settings, title), strict=True
+    ):
+        ends[number] = climbs[best_start(climbs)]
+    return ends

@@ -8,6 +8,8 @@ from jaxtyping import Bool, Float
 
 FOLDS = 5
 _BLOCKS_PER_FOLD = 6
+# A fit that leaves a regime empty is nearly its smaller twin, so a trifling lead has a tiny error.
+_LEAST_LEAD = 2.0
 
 
 class Fold(NamedTuple):
@@ -41,10 +43,11 @@ class Comparison(NamedTuple):
 
 
 def simplest_near_best(scores: Float[np.ndarray, "candidates blocks"]) -> Comparison:
-    """The first candidate within one standard error of the best. Candidates come simplest first."""
+    """The first candidate within one standard error, or a trifle, of the best. The simplest come first."""
     totals = np.nan_to_num(scores.sum(axis=1), nan=-np.inf, neginf=-np.inf)
     best, blocks = totals.argmax(), scores.shape[1]
     with np.errstate(invalid="ignore"):
         errors = np.sqrt(blocks) * np.std(scores - scores[best], axis=1, ddof=min(blocks - 1, 1))
-        rounding = 1e-9 * abs(totals[best])
-        return Comparison(totals, errors, int(np.argmax(totals >= totals[best] - errors - rounding)))
+        behind = totals[best] - totals
+        near = (behind <= errors + 1e-9 * abs(totals[best])) | (behind < _LEAST_LEAD)
+    return Comparison(totals, errors, int(near.argmax()))

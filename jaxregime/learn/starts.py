@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from jaxregime.kernels.arithmetic import contract, cross_sum, normalise, row_sum, safe_divide
-from jaxregime.learn.loop import climb
+from jaxregime.learn.loop import ROUGH_TOLERANCE, climb
 from jaxregime.model.regime_model import RegimeModel, matched
 from jaxregime.parts.emissions.base import Weights
 from jaxregime.parts.prior import DEFAULT_PRIOR, Prior
@@ -21,9 +21,9 @@ from jaxregime.parts.transitions import refit
 # By start: the rows averaged together, then the weight on level, on spread and on the previous row's Z.
 _STYLES = ((1, 1.0, 0.0, 6.0), (12, 0.5, 1.0, 0.0), (1, 1.0, 0.3, 6.0), (4, 1.0, 0.0, 0.0),
            (1, 1.0, 0.0, 2.0), (40, 1.0, 1.0, 0.0), (2, 1.0, 0.5, 6.0), (6, 0.0, 1.0, 0.0))  # fmt: skip
+WARM_UP = 40
 _PROJECTIONS = 6
 _TRIALS = 8
-WARM_UP = 40
 _CLUSTER_STEPS = 3
 _MARKOV_ITERATIONS = (30, 10, 3)
 
@@ -108,9 +108,8 @@ def _smoothing(prior: Prior | None, moves: float) -> Prior:
 
 
 def _settled(start: RegimeModel, series: Series, prior: Prior | None, iterations: Array | int) -> RegimeModel:
-    return climb(
-        start, series, _smoothing(prior, 1.0), iterations, 1e-5, optimiser=None, capacity=1, ages=2
-    ).model
+    given = (start, series, _smoothing(prior, 1.0), iterations, ROUGH_TOLERANCE)
+    return climb(*given, optimiser=None, capacity=1, ages=2).model
 
 
 def _without_durations(model: RegimeModel) -> RegimeModel:
@@ -167,13 +166,13 @@ def rough_start(
     )
 
 
-def warm_up(model: RegimeModel, number: Int[Array, ""] | int) -> Int[Array, ""] | int:
-    """The iterations without pooling that a rough start needs.
+def warm_up(model: RegimeModel, number: Int[Array, ""] | int) -> Int[Array, ""] | int | None:
+    """The iterations without pooling that a rough start needs, if its model needs any.
 
     Pooling at once locks in the clustering's idea of what Z does. That may be right, so some starts try it.
     """
     if model.transition.driver is None or model.duration is not None:
-        return 0
+        return None
     return WARM_UP * (number % 4 != 2)
 
 
@@ -191,8 +190,4 @@ def draw_start(
     """
     start = rough_start(model, series, key, number, prior)
     iterations = warm_up(model, number)
-    return (
-        start
-        if isinstance(iterations, int) and not iterations
-        else _settled(start, series, prior, iterations)
-    )
+    return start if iterations is None else _settled(start, series, prior, iterations)

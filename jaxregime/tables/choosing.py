@@ -9,9 +9,8 @@ import numpy as np
 import pandas as pd
 
 from jaxregime.learn.batches import run_all
-from jaxregime.learn.loop import Climb, Status
+from jaxregime.learn.loop import ROUGH_TOLERANCE, Climb, Status
 from jaxregime.learn.restarts import (
-    ROUGH_TOLERANCE,
     Problem,
     Settings,
     best_start,

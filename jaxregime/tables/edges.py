@@ -11,8 +11,7 @@ from jaxtyping import Bool
 
 from jaxregime.graphs.equivalence import compelled
 from jaxregime.learn.batches import run_all
-from jaxregime.learn.loop import em
-from jaxregime.learn.restarts import ROUGH_TOLERANCE
+from jaxregime.learn.loop import ROUGH_TOLERANCE, em
 from jaxregime.model.regime_model import RegimeModel
 from jaxregime.parts.initial import FixedStart
 from jaxregime.parts.series import Series

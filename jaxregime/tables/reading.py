@@ -49,6 +49,9 @@ def _cells(lines: Lines) -> pd.DataFrame:
     if (top := next(headers, None)) is None or top == max(lines):
         raise ValueError("There are no rows under a header.")
     names = lines[top]
+    numbered = [name for name in names if name] == [str(n) for n in range(sum(map(bool, names)))]
+    if not numbered and not any(map(str.isalpha, "".join(names))):
+        raise ValueError(f"Line {top} holds data where the header should be. Add a line of column names.")
     body = {number: row for number, row in lines.items() if number > top and row != names}
     for number, row in body.items():
         if any(row[len(names) :]):

@@ -35,19 +35,11 @@ def _numeric_dates(cells: pd.Series) -> pd.Series:
     first, second, third, time = (part for _, part in cells.str.extract(f"^{_NUMERIC_DATE}$").items())
 
     def read(year: pd.Series, month: pd.Series, day: pd.Series) -> pd.Series:
-        century = (
-            year.str.len()
-            .eq(2)
-            .map({True: "20", False: ""})
-            .mask(year.str.fullmatch("69|[7-9].", na=False), "19")
-        )
-        date = century + year + "-" + month.str.zfill(2) + "-" + day.str.zfill(2)
+        century = year.str.fullmatch("69|[7-9].", na=False).map({True: "19", False: "20"})  # as strptime does
+        date = (century + year).str[-4:] + "-" + month.str.zfill(2) + "-" + day.str.zfill(2)
         valid = pd.to_datetime(date, format="%Y-%m-%d", errors="coerce")
-        return (
-            _timestamps((date + (" " + time).fillna("")).where(valid.notna()), "mixed")
-            if time.notna().any()
-            else valid
-        )
+        timed = (date + (" " + time).fillna("")).where(valid.notna())
+        return _timestamps(timed, "mixed") if time.notna().any() else valid
 
     if _mostly(first, r"\d{4}"):
         return read(first, second, third)

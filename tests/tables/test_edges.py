@@ -79,8 +79,9 @@ def test_edge_confidence_with_gaps_durations_and_a_continuous_column():
     )
     spec = jxr.multi_hmm(2, emission={"x": "gaussian"}, duration="geometric", censored=False)
     table = jxr.fit(frame, spec).edge_confidence(frame, 20)
-    assert (table["linked"] > 0.9).tolist() == (table["fitted"] != "").tolist()
-    assert (table["linked"] > 0.9).sum() == 2
+    sure = table[table["linked"] > 0.9]
+    assert sorted(sure["first"] + sure["second"]) == ["ab", "ac"]
+    assert sure["regime"].tolist() == [0, 1]
 
 
 @pytest.mark.slow

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 import jaxregime as jxr
-from jaxregime.learn import batches
+from jaxregime.learn import batches, restarts
 from jaxregime.learn.loop import Climb
 from jaxregime.learn.restarts import best_start
 from jaxregime.learn.selection import expanding_folds, simplest_near_best
@@ -73,6 +73,19 @@ def test_no_variance_collapses_at_any_scale():
 def test_without_a_prior_a_collapsed_variance_is_an_error():
     with pytest.raises(ValueError, match="variance collapsed"):
         jxr.fit(np.repeat([0.5, 9.5], 30), jxr.hmm(2), prior=None)
+
+
+def test_a_race_that_a_collapsing_start_wins_is_run_again_in_full(monkeypatch):
+    def collapsing(groups, *given):
+        ends = finish(groups, *given)
+        return [
+            [end._replace(status=jxr.Status.FAILED) for end in own] if len(own) == 1 else own for own in ends
+        ]
+
+    finish, expected = restarts._finish, jxr.fit(two_means(), jxr.hmm([2, 3])).selection["held_out"]
+    monkeypatch.setattr(restarts, "_finish", collapsing)
+    found = jxr.fit(two_means(), jxr.hmm([2, 3])).selection["held_out"]
+    np.testing.assert_allclose(found[2], expected[2], atol=0.1)
 
 
 def test_a_failed_start_cannot_win():
@@ -172,6 +185,7 @@ def test_a_lead_within_one_standard_error_does_not_win():
     noisy, steady = np.array([3.0, -2, 3, -2]), np.full(4, 0.5)
     assert simplest_near_best(np.stack([0 * noisy, noisy])).chosen == 0
     assert simplest_near_best(np.stack([0 * noisy, steady])).chosen == 1
+    assert simplest_near_best(np.stack([0 * noisy, steady / 2])).chosen == 0
 
 
 @pytest.mark.parametrize("search", ["exact", "greedy"])

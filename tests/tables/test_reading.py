@@ -51,6 +51,7 @@ def test_rows_without_dates_keep_their_order_and_their_text(tmp_path):
         ("a;b\n1.234;5\n2;6\n", "'1.234' on line 2, whose mark may be for decimals or for thousands"),
         (CLEAN + "2020-01-14,1,234,5\n", "Line 5 has 4 cells, and the header has 3"),
         ("a,a\n1,2\n", "More than one column is named 'a'"),
+        ("2020-01-02,1.5\n2020-01-03,2\n", "Line 1 holds data where the header should be"),
         ("", "no rows under a header"),
     ],
 )
