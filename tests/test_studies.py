@@ -50,6 +50,6 @@ def test_pooling_gains_beyond_table_1(design):
         for prior in (jxr.Prior(), jxr.Prior(pooling=0.0))
     )
     gain = (pooled - apart)["GBN-HMM"]
-    behind = [round((scores[TRUTH] - scores["GBN-HMM"]).mean(), 1) for scores in (pooled, apart)]
+    behind = [round(float((scores[TRUTH] - scores["GBN-HMM"]).mean()), 1) for scores in (pooled, apart)]
     print(f"behind, pooled and not: {behind}; gain {gain.mean():.1f} ({gain.sem():.1f})")
     assert gain.mean() > 2 * gain.sem()

@@ -167,4 +167,4 @@ def constrain(module: Any, free: PyTree) -> Any:
 @jax.jit
 def count_parameters(module: Any) -> Array:
     counts = _map_parameters(lambda support, value: support.count(value), lambda _: 0, module)
-    return sum(jax.tree.leaves(counts))
+    return jnp.asarray(sum(jax.tree.leaves(counts)))

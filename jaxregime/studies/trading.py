@@ -1,5 +1,7 @@
 """The trading rule of the GBN-HMM paper, section 6: all in or all out, on a forecast of MACD's sign."""
 
+import statistics
+
 import numpy as np
 import pandas as pd
 from jaxtyping import Float
@@ -74,8 +76,7 @@ def choose_threshold(prices: pd.Series, positive: pd.Series, cost: float = 0.0) 
 
     def merit(threshold: float) -> float:
         returns = strategy_returns(prices, positions(signals(positive, threshold)), cost)
-        return np.mean(
-            [sharpe_ratio(year) for _, year in returns.groupby(returns.index.year) if len(year) > 1]
-        )
+        years = [year for _, year in returns.groupby(returns.index.year) if len(year) > 1]
+        return statistics.fmean(map(sharpe_ratio, years))
 
     return max(THRESHOLDS, key=merit)

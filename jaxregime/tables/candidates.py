@@ -57,7 +57,7 @@ def _check_comparable(offered: Sequence[tuple[Spec, Schema]]) -> None:
 def _labels(specs: Sequence[Spec]) -> list[str]:
     labels, seen = [], collections.Counter[str]()
     for spec in specs:
-        label = ", ".join(filter(None, [spec.name, spec.duration, spec.z is not None and f"z={spec.z}"]))
+        label = ", ".join(filter(None, [spec.name, spec.duration, None if spec.z is None else f"z={spec.z}"]))
         seen[label] += 1
         labels.append(label if seen[label] == 1 else f"{label} ({seen[label]})")
     return labels
@@ -68,10 +68,8 @@ def list_candidates(rows: Rows, specs: Sequence[Spec], sequence: Hashable | None
     count, many_series = len(rows.first), rows.first.sum() > 1
     if (fewest := min(spec.regimes[0] for spec in specs)) > count:
         raise ValueError(f"There are more regimes ({fewest}) than rows ({count}).")
-    offered: list[tuple[Spec, Schema]] = []
-    for given in _sharing_cuts(specs):
-        # Compared as text, since options may be arrays.
-        offered += [new for new in _with_each_z(rows, given, sequence) if repr(new) not in map(repr, offered)]
+    pairs = (pair for spec in _sharing_cuts(specs) for pair in _with_each_z(rows, spec, sequence))
+    offered = list({repr(pair[0]): pair for pair in pairs}.values())  # by text, since options may be arrays
     _check_comparable(offered)
 
     candidates = []

@@ -82,7 +82,8 @@ def edge_confidence(fit: "Fit", rows: Rows, resamples: int, seed: int, progress:
         assert network is not None
         return network.adjacency
 
-    rng, graphs = np.random.default_rng(seed), []
+    rng = np.random.default_rng(seed)
+    graphs: list[np.ndarray] = []
     with jax.enable_x64(True):
         # A block starts anywhere, also within a spell.
         duration = fit.parameters.duration and fit.parameters.duration.replace(censored=True)

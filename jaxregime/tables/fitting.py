@@ -109,7 +109,8 @@ def fit_many(
         seed=check_count("seed", seed, least=0, most=2**63 - 1),
         progress=progress,
     )
-    datasets, prepared, fits = list(datasets), [], []
+    datasets, prepared = list(datasets), []
+    fits: list[Fit] = []
     names = [f"Data set {number}" if len(datasets) > 1 else None for number in range(len(datasets))]
     with jax.enable_x64(True):
         for number, data in enumerate(datasets):

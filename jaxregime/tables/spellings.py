@@ -60,6 +60,8 @@ def parse_dates(cells: pd.Series) -> pd.Series | None:
         dates = _timestamps(cells, "mixed")
     elif "date" in str(cells.name).lower() and _mostly(cells, r"\d{8}"):
         dates = _timestamps(cells, "%Y%m%d")
+    elif str(cells.name).lower() == "date" and _mostly(cells, r"\d{5}"):  # a spreadsheet's count of days
+        dates = pd.to_datetime(pd.to_numeric(cells, errors="coerce"), unit="D", origin="1899-12-30")
     else:
         return None
     _refuse(cells, dates.isna(), "which is not a date like the others")

@@ -1,6 +1,8 @@
 import numpy as np
 import pandas as pd
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import jaxregime as jxr
 from jaxregime.studies import bootstrap, stocks, trading
@@ -31,6 +33,19 @@ def test_a_week_worked_out_by_hand():
     # These sum to -0.032, and their squares to 0.055942.
     sd = np.sqrt((0.055942 - 0.032**2 / 7) / 6)
     assert trading.sharpe_ratio(charged) == pytest.approx(-0.032 / 7 / sd * np.sqrt(365.25))
+
+
+@given(st.lists(st.tuples(st.floats(1, 100), st.sampled_from([-1, 0, 1])), min_size=1), st.floats(0, 0.1))
+def test_returns_compound_to_a_ledger_of_cash_and_shares(days, cost):
+    cash, shares = 1.0, 0.0
+    for price, signal in days[:-1]:
+        if signal > 0 and cash:
+            cash, shares = 0, cash * (1 - cost) / price
+        elif signal < 0 and shares:
+            cash, shares = shares * price * (1 - cost), 0
+    prices, signals = map(pd.Series, zip(*days, strict=True))
+    returns = trading.strategy_returns(prices, trading.positions(signals), cost)
+    assert (1 + returns).prod() == pytest.approx(cash + shares * days[-1][0])
 
 
 def test_the_annual_sharpe_ratio_worked_out_by_hand():

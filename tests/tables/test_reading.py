@@ -1,6 +1,8 @@
 import numpy as np
 import pandas as pd
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import jaxregime as jxr
 
@@ -16,6 +18,7 @@ SAVED = {
     .replace("03,", "03 00:00:00-05:00,")
     .replace("13,", "13 00:00:00Z,"),
     "yfinance": CLEAN.replace("Date", "Price").replace("me\n", "me\nTicker,X,X\nDate,,\n"),
+    "spreadsheet days": "Date,Close,Volume\n43832,1234.5,7\n43833,-2.25,\n43843,3,9\n",
     "trailing separators": CLEAN.replace("\n", ",\n"),
 }
 
@@ -31,6 +34,19 @@ def test_a_file_as_people_save_it_gives_the_clean_table(tmp_path, text):
     assert (table.index.name, *table.columns) == ("Date", "Close", "Volume")
     assert table.index.tolist() == list(pd.to_datetime(["2020-01-02", "2020-01-03", "2020-01-13"]))
     np.testing.assert_array_equal(table, [[1234.5, 7], [-2.25, np.nan], [3, 9]])
+
+
+@given(
+    st.lists(st.floats(-1e12, 1e12), min_size=1, max_size=5),
+    st.sampled_from([",.", ";,", "\t.", "\t,"]),
+    st.sampled_from(["%Y-%m-%d", "%d.%m.%Y", "%m/%d/%y", "%d %b %Y", "%Y%m%d"]),
+)
+def test_what_pandas_writes_reads_back(tmp_path, values, marks, spelling):
+    frame = pd.DataFrame(
+        {"x": [*values, 0.5]}, pd.date_range("1999-12-28", periods=len(values) + 1, name="date")
+    )
+    table = read(tmp_path, frame.to_csv(sep=marks[0], decimal=marks[1], date_format=spelling))
+    assert table["x"].to_dict() == frame["x"].to_dict()
 
 
 def test_rows_without_dates_keep_their_order_and_their_text(tmp_path):
