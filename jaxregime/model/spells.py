@@ -38,9 +38,9 @@ def dynamics(model: RegimeModel, ages: int, odds: tuple[Array, Array] | None = N
             log_dwell = log_sum_exp(log_rows)
             log_age, dwell = log_rows - log_dwell[:, None], jnp.exp(log_dwell)
     log_start = safe_log(model.initial.probabilities(model.transition, dwell))
-    return Dynamics(
-        log_start[:, None] + log_age, Moves(log_stay, log_leave, safe_log(normalise(elsewhere))), dwell
-    )
+    # With durations the rows are the jumps already. In a pooled fit they sum to less than one, on purpose.
+    jumps = normalise(elsewhere) if duration is None else elsewhere
+    return Dynamics(log_start[:, None] + log_age, Moves(log_stay, log_leave, safe_log(jumps)), dwell)
 
 
 def _by_level(model: RegimeModel, probs: Float[Array, "*T K L"]) -> Float[Array, "*T Z K"]:
