@@ -51,3 +51,11 @@ def data_folder():
     if "JAXREGIME_DATA" not in os.environ:
         pytest.skip("JAXREGIME_DATA does not name a folder of reference data")
     return Path(os.environ["JAXREGIME_DATA"])
+
+
+@pytest.fixture
+def quick_compiles():
+    """For tests that compile much and compute little."""
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)

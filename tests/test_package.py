@@ -11,7 +11,19 @@ from typer.testing import CliRunner
 from jaxregime.cli import app
 
 ROOT = Path(__file__).parents[1]
-LAYERS = ["kernels", "graphs", "parts", "model", "learn", "bayes", "plots", "tables", "studies", "cli"]
+LAYERS = [
+    "kernels",
+    "graphs",
+    "parts",
+    "model",
+    "learn",
+    "bayes",
+    "plots",
+    "tables",
+    "studies",
+    "testing",
+    "cli",
+]
 
 
 def test_each_layer_imports_only_from_those_above_it():

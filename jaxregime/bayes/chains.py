@@ -103,6 +103,7 @@ def _record(target: Target, sampler: Sampler, state: Any) -> Draws:
     doubt = jnp.zeros(())
     if sampler.method != "nuts":
         path = state.paths[_SITE]
+        path = path._replace(regimes=path.regimes % model.regimes)
     elif model.duration is None:
         regimes = markov.sample_path(model, series, path_key)
         path = Path(regimes, 0 * regimes)

@@ -15,18 +15,18 @@ from numpyro import distributions
 from numpyro.primitives import Messenger
 
 from jaxregime.kernels.semi_markov.spells import Path
-from jaxregime.model.ages import is_traced
 from jaxregime.model.inference import log_likelihood
-from jaxregime.model.observations import make_series
+from jaxregime.model.observations import make_series, with_inputs
 from jaxregime.model.regime_model import RegimeModel
 from jaxregime.model.simulation import simulate
+from jaxregime.parts.base import is_traced
 from jaxregime.parts.series import Series
 
 
 class RegimeSeries(distributions.Distribution):
     """Arrays of shape [rows, columns], with the continuous columns first and then the categorical levels.
 
-    `rows` is a number, or a `Series` whose gaps, padding, boundaries and units every value shares.
+    `rows` is a number, or a `Series` whose gaps, boundaries, covariates and units every value shares.
     """
 
     support = distributions.constraints.independent(distributions.constraints.real, 2)
@@ -48,9 +48,10 @@ class RegimeSeries(distributions.Distribution):
         if self.layout is None:
             return make_series(self.model, values, levels)
         levels = jnp.where(self.layout.levels < 0, -1, levels).astype(jnp.int32)
-        return dataclasses.replace(
+        series = dataclasses.replace(
             self.layout, values=jnp.where(self.layout.observed, values, 0), levels=levels
         )
+        return with_inputs(self.model, series, series.inputs.covariates)
 
     def log_prob(self, value: Any, intermediates: Any = None) -> Float[Array, "*samples"]:
         if jnp.ndim(value) > 2:
@@ -58,10 +59,12 @@ class RegimeSeries(distributions.Distribution):
         return log_likelihood(self.model, self.series(value))
 
     def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> Float[Array, "*samples T columns"]:
-        first = None if self.layout is None else self.layout.first
+        first, covariates = (
+            (None, None) if self.layout is None else (self.layout.first, self.layout.inputs.covariates)
+        )
 
         def draw(key: PRNGKeyArray) -> Array:
-            return _cells(simulate(self.model, key, self.event_shape[0], first).series)
+            return _cells(simulate(self.model, key, self.event_shape[0], first, covariates=covariates).series)
 
         return jax.vmap(draw)(jax.random.split(key, math.prod(sample_shape))).reshape(
             self.shape(sample_shape)

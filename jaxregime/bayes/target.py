@@ -11,6 +11,7 @@ from numpyro.distributions import biject_to
 
 from jaxregime.bayes.priors import ModelPrior
 from jaxregime.model.regime_model import RegimeModel
+from jaxregime.parts.emissions.base import tile
 from jaxregime.parts.series import Series
 
 _WIDEST_SCALE = 0.2
@@ -50,9 +51,9 @@ def make_target(prior: ModelPrior, series: Series, reference: Float[Array, "T K"
     unscaled, origin = Target(prior, series, reference, 1.0), jnp.zeros_like(_centre(prior)[0])
 
     def given_regimes(free: Float[Array, " P"]) -> Float[Array, ""]:
-        return jnp.sum(
-            reference * jnp.where(reference > 0, unscaled.at(free)[0].emission.log_prob(series), 0)
-        )
+        emission = unscaled.at(free)[0].emission
+        weights = tile(reference, emission.states) * (emission.regimes / emission.states)
+        return jnp.sum(weights * jnp.where(weights > 0, emission.log_prob(series), 0))
 
     def curvature(direction: Float[Array, " P"]) -> Float[Array, ""]:
         def slope(free: Array) -> Array:

@@ -2,7 +2,6 @@
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.scipy.linalg import cho_factor, cho_solve
 from jaxtyping import Array, Float
 
@@ -11,6 +10,8 @@ from jaxregime.model.expectations import AgeCounts
 from jaxregime.model.regime_model import RegimeModel
 from jaxregime.model.spells import dynamics
 from jaxregime.parts.durations import AbstractDuration
+from jaxregime.parts.logit import Drive
+from jaxregime.parts.newton import pack
 from jaxregime.parts.prior import Prior
 from jaxregime.parts.supports import constrain, unconstrain
 
@@ -18,27 +19,24 @@ _STEP_SIZES = (0.0, 1.0, 0.3, 0.03)
 _LONGEST_STEP = 0.5  # in standard deviations of the prior
 
 
-def maximise_duration(model: RegimeModel, counts: AgeCounts, prior: Prior) -> AbstractDuration:
+def maximise_duration(
+    model: RegimeModel, counts: AgeCounts, drive: Drive | None, prior: Prior
+) -> AbstractDuration:
     """Regimes have their own parameters, so each gets its own information matrix."""
     duration, ages = model.duration, counts.starts.shape[1]
     assert duration is not None
-    leaves, structure = jax.tree.flatten(unconstrain(duration))
-    free = jnp.hstack([leaf.reshape(model.regimes, -1) for leaf in leaves])
-    edges = np.cumsum([leaf.size // model.regimes for leaf in leaves])[:-1]
+    free, unpack = pack(unconstrain(duration), model.regimes)
 
     def law(free: Float[Array, "K P"]) -> AbstractDuration:
-        parts = zip(jnp.split(free, edges, axis=1), leaves, strict=True)
-        return constrain(
-            duration, jax.tree.unflatten(structure, [part.reshape(leaf.shape) for part, leaf in parts])
-        )
+        return constrain(duration, unpack(free))
 
     def expected_log_joint(odds: tuple[Array, Array]) -> Float[Array, ""]:
-        log_initial, log_moves, _ = dynamics(model, ages, odds)
+        log_initial, log_moves, _ = dynamics(model, ages, drive, odds=odds)
         pairs = zip((counts.starts, *counts.moves[:2]), (log_initial, *log_moves[:2]), strict=True)
         return jnp.sum(jnp.stack([jnp.sum(count * finite_log(log)) for count, log in pairs]))
 
     def odds_at(shared: Float[Array, " P"]) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
-        return (law(free + shared[None]).shifted_log_odds(ages),) * 2
+        return (law(free + shared[None]).shifted_log_odds(ages, drive),) * 2
 
     slopes, odds = jax.jacfwd(odds_at, has_aux=True)(jnp.zeros_like(free[0]))
     pulls = jax.grad(expected_log_joint)(odds)
@@ -54,7 +52,9 @@ def maximise_duration(model: RegimeModel, counts: AgeCounts, prior: Prior) -> Ab
     step /= jnp.maximum(jnp.abs(step).max(axis=1, keepdims=True) / _LONGEST_STEP, 1)
 
     def objective(free: Float[Array, "K P"]) -> Float[Array, ""]:
-        return expected_log_joint(law(free).shifted_log_odds(ages)) - 0.5 * prior.duration * jnp.sum(free**2)
+        return expected_log_joint(law(free).shifted_log_odds(ages, drive)) - 0.5 * prior.duration * jnp.sum(
+            free**2
+        )
 
     candidates = jnp.stack([free + size * jnp.nan_to_num(step) for size in _STEP_SIZES])
     return law(candidates[jnp.nanargmax(jax.vmap(objective)(candidates))])

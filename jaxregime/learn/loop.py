@@ -11,8 +11,9 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 from jaxregime.kernels.execution import in_turn_on_cpu
 from jaxregime.learn.steps import EMStep, GradientStep, Optimiser, choose
 from jaxregime.model import markov, semi_markov
-from jaxregime.model.ages import binds, first_ages, fixed_ages, is_traced, more_ages
+from jaxregime.model.ages import binds, first_ages, fixed_ages, more_ages
 from jaxregime.model.regime_model import RegimeModel, matched
+from jaxregime.parts.base import is_traced
 from jaxregime.parts.prior import DEFAULT_PRIOR, NO_PRIOR, Prior
 from jaxregime.parts.series import Series
 
@@ -20,7 +21,6 @@ MAX_ITER = 1000
 TOLERANCE = 1e-8
 ROUGH_TOLERANCE = 1e-5  # per row; far below the standard error of a held-out score
 _SEARCH_PERIOD = 10  # iterations between searches that cost much more than an iteration
-_CHEAP_SEARCH_CELLS = 2500
 
 
 class Status(enum.IntEnum):
@@ -53,11 +53,7 @@ def _search_period(model: RegimeModel, by_gradient: bool) -> int | None:
     network = model.network
     if network is None or network.search == "none":
         return None
-    cheap = (
-        network.search == "exact"
-        and (network.levels + 1) ** len(network.cardinalities) <= _CHEAP_SEARCH_CELLS
-    )
-    return 1 if cheap and not by_gradient else _SEARCH_PERIOD
+    return 1 if network.is_cheap_to_search and not by_gradient else _SEARCH_PERIOD
 
 
 @functools.partial(jax.jit, static_argnames=("optimiser", "capacity", "ages"))

@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxregime.learn.batches import run_all
 from jaxregime.learn.loop import MAX_ITER, ROUGH_TOLERANCE, Climb, Status, climb
-from jaxregime.learn.starts import WARM_UP, rough_start, warm_up
+from jaxregime.learn.starts import WARM_UP, forbids_moves, rough_start, warm_up
 from jaxregime.learn.steps import Optimiser
 from jaxregime.model.ages import first_ages, more_ages
 from jaxregime.model.regime_model import RegimeModel
@@ -35,6 +35,7 @@ class Problem(NamedTuple):
     blank: RegimeModel
     series: Series
     regimes: int  # without padding
+    is_start: bool = False  # whether `blank` is the one start to climb from
 
 
 def _ranking(climbs: Sequence[Climb]) -> np.ndarray:
@@ -73,10 +74,13 @@ def _climb_all(groups: Sequence[Sequence[_Job]], settings: Settings, title: str 
 def _rough_starts(problems: Sequence[Problem], settings: Settings, title: str | None) -> list[list[_Job]]:
     """One regime needs only one."""
     key = jax.random.key(settings.seed)
-    numbers = [range(settings.restarts if problem.regimes > 1 else 1) for problem in problems]
+    numbers = [
+        range(0 if each.is_start else settings.restarts if each.regimes > 1 else 1) for each in problems
+    ]
+    forbids = any(forbids_moves(problem.blank) for problem in problems)
     drawn = iter(
         run_all(
-            lambda blank, series, number: rough_start(blank, series, key, number, settings.prior),
+            lambda blank, series, number: rough_start(blank, series, key, number, settings.prior, forbids),
             [
                 (*problem[:2], number)
                 for problem, own in zip(problems, numbers, strict=True)
@@ -86,8 +90,8 @@ def _rough_starts(problems: Sequence[Problem], settings: Settings, title: str | 
         )
     )
     groups = []
-    for (_, series, _), own in zip(problems, numbers, strict=True):
-        starts = [next(drawn) for _ in own]
+    for (blank, series, *_), own in zip(problems, numbers, strict=True):
+        starts = [next(drawn) for _ in own] or [blank]
         ages = statistics.median_high(first_ages(start, len(series.valid)) for start in starts)
         groups.append([_Job(start, series, ages) for start in starts])
     return groups
@@ -125,7 +129,12 @@ def climb_from_starts(problems: Sequence[Problem], settings: Settings, title: st
     """Each problem's result from each start."""
     bar = title if settings.progress else None
     groups = _rough_starts(problems, settings, bar)
-    cold = [(g, n) for g, group in enumerate(groups) for n, job in enumerate(group) if warm_up(job.start, n)]
+    cold = [
+        (g, n)
+        for g, group in enumerate(groups)
+        for n, job in enumerate(group)
+        if warm_up(job.start, n) and not problems[g].is_start
+    ]
     for (g, n), [(job, _)] in zip(
         cold, _heat([[groups[g][n]] for g, n in cold], settings, WARM_UP, bar), strict=True
     ):

@@ -6,10 +6,23 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float
 
+from jaxregime.parts.series import Series
+
 FOLDS = 5
 _BLOCKS_PER_FOLD = 6
 # A fit that leaves a regime empty is nearly its smaller twin, so a trifling lead has a tiny error.
 _LEAST_LEAD = 2.0
+
+
+def scored_rows(series: Series) -> Bool[np.ndarray, " T"]:
+    """The rows with a cell that counts in the likelihood."""
+    cells = (
+        np.ones(series.values.shape, bool)
+        if series.value_gaps is None
+        else np.asarray(series.value_gaps.observed)
+    )
+    cells = cells if series.unscored is None else cells & ~np.asarray(series.unscored)
+    return np.asarray(series.valid) & (cells.any(axis=1) | (np.asarray(series.levels) >= 0).any(axis=1))
 
 
 class Fold(NamedTuple):

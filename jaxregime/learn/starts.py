@@ -1,104 +1,35 @@
-"""Where a fit begins: a rough clustering of the rows, and one M-step on it.
-
-Regimes may differ in level, in spread, in how columns move together or in the Z that led to them, and may
-last for one row or hundreds. Successive starts look for different ones of these.
-"""
+"""Where a fit begins: a rough clustering of the rows, and one M-step on it."""
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+import numpy as np
+from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from jaxregime.kernels.arithmetic import contract, cross_sum, normalise, row_sum, safe_divide
+from jaxregime.kernels.arithmetic import cross_sum, normalise, row_sum, safe_divide
+from jaxregime.learn.clusters import (
+    UNIFORMS,
+    active_regimes,
+    cluster_rows,
+    driver_levels,
+    following,
+    in_allowed_order,
+)
 from jaxregime.learn.loop import ROUGH_TOLERANCE, climb
+from jaxregime.model import markov
 from jaxregime.model.regime_model import RegimeModel, matched
+from jaxregime.parts.base import is_traced
 from jaxregime.parts.emissions.base import Weights
+from jaxregime.parts.initial import FixedStart
 from jaxregime.parts.prior import DEFAULT_PRIOR, Prior
 from jaxregime.parts.series import Series
+from jaxregime.parts.supports import imposed
 from jaxregime.parts.transitions import refit
 
-# By start: the rows averaged together, then the weight on level, on spread and on the previous row's Z.
-_STYLES = ((1, 1.0, 0.0, 6.0), (12, 0.5, 1.0, 0.0), (1, 1.0, 0.3, 6.0), (4, 1.0, 0.0, 0.0),
-           (1, 1.0, 0.0, 2.0), (40, 1.0, 1.0, 0.0), (2, 1.0, 0.5, 6.0), (6, 0.0, 1.0, 0.0))  # fmt: skip
 WARM_UP = 40
-_PROJECTIONS = 6
-_TRIALS = 8
-_CLUSTER_STEPS = 3
 _MARKOV_ITERATIONS = (30, 10, 3)
-
-
-def _standardised(features: Float[Array, "T F"], known: Bool[Array, "T #F"]) -> Float[Array, "T F"]:
-    def mean(x: Array) -> Array:
-        return safe_divide(jnp.where(known, x, 0).sum(0, keepdims=True), known.sum(0, x.dtype, keepdims=True))
-
-    centred = jnp.where(known, features - mean(features), 0)
-    return safe_divide(centred, jnp.sqrt(mean(centred**2)))
-
-
-def _features(
-    model: RegimeModel, series: Series, style: Array, random: Float[Array, " R"]
-) -> Float[Array, "T F"]:
-    rows, valid = len(series.valid), series.valid[:, None]
-    level = _standardised(series.values, series.observed & valid)
-    if model.emission.discrete is not None:
-        # Each level of each column stands for a fixed random vector.
-        columns = series.levels.shape[1]
-        entries = (jnp.maximum(series.levels, 0) * columns + jnp.arange(columns)[None]) % (
-            len(random) // _PROJECTIONS
-        )
-        embedded = row_sum(random.reshape(-1, _PROJECTIONS)[entries].mT)
-        level = jnp.hstack([level, _standardised(embedded, valid)])
-    directions = jnp.resize(random[::-1] - 0.5, (level.shape[1], min(2 * level.shape[1] - 1, _PROJECTIONS)))
-    spread = jnp.abs(contract("tf,fp->tp", level, directions))
-
-    block = (jnp.arange(rows) / style[0] + random[0]).astype(jnp.int32)
-    sums = jax.ops.segment_sum(jnp.where(valid, jnp.hstack([valid, level, spread]), 0), block, rows + 1)[
-        block
-    ]
-    averaged = _standardised(safe_divide(sums[:, 1:], sums[:, :1]), valid)
-    groups = jnp.split(averaged, [level.shape[1]], axis=1)
-    weighted = [
-        weight * group / group.shape[1] ** 0.5 for weight, group in zip(style[1:3], groups, strict=True)
-    ]
-    if model.transition.driver is not None:
-        weighted.append(style[3] * jnp.roll(_driver_levels(model, series), 1, axis=0))
-    return jnp.hstack(weighted)
-
-
-def _driver_levels(model: RegimeModel, series: Series) -> Float[Array, "T Z"]:
-    level = series.levels[:, model.transition.driver]
-    return jax.nn.one_hot(level, len(model.transition.probs), dtype=series.values.dtype)
-
-
-def _cluster(
-    features: Float[Array, "T F"], weight: Float[Array, " T"], active: Array, random: Array
-) -> Array:
-    """Weighted k-means++, as a [T, K] array with each row's weight in its cluster's column."""
-
-    def distances(centres: Float[Array, "J F"]) -> Float[Array, "T J"]:
-        products = contract("tf,jf->tj", features, centres)
-        return jnp.maximum(row_sum(features**2)[:, None] - 2 * products + row_sum(centres**2)[None], 0)
-
-    def seed(nearest: Float[Array, " T"], uniforms: Array) -> tuple[Array, Array]:
-        """Of a few far rows, take the one that brings all rows closest."""
-        mass = jnp.cumsum(weight * jnp.where(jnp.isinf(nearest), 1, nearest + 1e-9))
-        trials = features[jnp.sum(mass[None] <= uniforms[:, None] * mass[-1], axis=1)]
-        closer = jnp.minimum(nearest[:, None], distances(trials))
-        best = contract("t,tj->j", weight, closer).argmin()
-        return closer[:, best], trials[best]
-
-    def assign(carry: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], None]:
-        nearest = jnp.where(active[None], distances(carry[0]), jnp.inf).argmin(axis=1)
-        members = weight[:, None] * jax.nn.one_hot(nearest, len(active), dtype=weight.dtype)
-        moved = safe_divide(contract("tk,tf->kf", members, features), members.sum(axis=0)[:, None])
-        return (moved, members), None
-
-    _, centres = jax.lax.scan(
-        seed, jnp.full_like(weight, jnp.inf), jnp.resize(random, (len(active), _TRIALS))
-    )
-    empty = jnp.zeros((len(weight), len(active)), weight.dtype)
-    return jax.lax.scan(assign, (centres, empty), length=_CLUSTER_STEPS)[0][1]
 
 
 def _smoothing(prior: Prior | None, moves: float) -> Prior:
@@ -115,17 +46,18 @@ def _settled(start: RegimeModel, series: Series, prior: Prior | None, iterations
 def _without_durations(model: RegimeModel) -> RegimeModel:
     """The HMM with the same moves between spells."""
     probs = model.transition.probs
-    active = (probs > 0).reshape(-1, model.regimes).any(axis=0) | (
-        model.initial.probabilities(model.transition) > 0
+    transition = model.transition.replace(
+        probs=normalise(probs + jnp.broadcast_to(jnp.diag(active_regimes(model)), probs.shape))
     )
-    staying = jnp.broadcast_to(jnp.diag(active), probs.shape)
-    return model.replace(transition=model.transition.replace(probs=normalise(probs + staying)), duration=None)
+    if model.logit is not None:
+        transition = transition.replace(between_spells=False)
+    return model.replace(transition=transition, duration=None, fixed=None, tied=None)
 
 
-def _with_durations(model: RegimeModel, markov: RegimeModel, rows: Array) -> RegimeModel:
+def _with_durations(model: RegimeModel, plain: RegimeModel, rows: Array) -> RegimeModel:
     """`model`, with the emissions, the moves and the mean durations of an HMM."""
     assert model.duration is not None
-    probs, diagonal = markov.transition.probs, jnp.eye(model.regimes, dtype=bool)
+    probs, diagonal = plain.transition.probs, jnp.eye(model.regimes, dtype=bool)
     jumps = jnp.where(jnp.broadcast_to(diagonal, probs.shape), 0, probs)
     stay, leave = (x.reshape(-1, model.regimes) for x in (row_sum(probs - jumps), row_sum(jumps)))
     log_rates = jnp.log(jnp.clip(jnp.where(leave > 0, safe_divide(stay, leave), 1), 0.01, rows))
@@ -133,37 +65,82 @@ def _with_durations(model: RegimeModel, markov: RegimeModel, rows: Array) -> Reg
     if duration.shifts is not None:
         duration = duration.replace(shifts=(log_rates.mean(axis=0, keepdims=True) - log_rates).T)
     transition = model.transition.replace(probs=refit(model.transition.probs, jumps))
-    return markov.replace(transition=transition, duration=duration)
+    start = model.replace(
+        initial=plain.initial, transition=transition, emission=plain.emission, duration=duration
+    )
+    return _restricted(start, model)
 
 
-@jax.jit
+def _restricted(start: RegimeModel, model: RegimeModel) -> RegimeModel:
+    if not (model.fixed or model.tied):
+        return start
+    return imposed(start, model, normalise(active_regimes(model).astype(model.transition.probs.dtype)))
+
+
+def _from_members(
+    model: RegimeModel, series: Series, members: Float[Array, "T K"], prior: Prior | None, random: Array
+) -> RegimeModel:
+    origins, probs = members, model.transition.probs
+    if model.transition.driver is not None:
+        origins = (driver_levels(model, series)[:, :, None] * members[:, None]).reshape(len(members), -1)
+    moves = cross_sum(origins, following(members, series)).reshape(probs.shape)
+    smoothing = _smoothing(prior, 4.0).scaled_to(series)
+    start = model.replace(
+        transition=model.transition.maximise(jnp.where(probs > 0, moves, 0), smoothing),
+        emission=model.emission.started(series, Weights(members), smoothing, random[2:]),
+    )
+    return _restricted(start, model)
+
+
+def _with_any_move(model: RegimeModel) -> RegimeModel:
+    even = normalise(active_regimes(model).astype(model.transition.probs.dtype))
+    transition = model.transition.replace(probs=jnp.broadcast_to(even, model.transition.probs.shape))
+    return model.replace(initial=FixedStart(even), transition=transition, fixed=None, tied=None)
+
+
+@functools.partial(jax.jit, static_argnames="forbids")
 def rough_start(
-    model: RegimeModel, series: Series, key: PRNGKeyArray, number: Int[Array, ""] | int, prior: Prior | None
+    model: RegimeModel,
+    series: Series,
+    key: PRNGKeyArray,
+    number: Array | int,
+    prior: Prior | None,
+    forbids: bool,
 ) -> RegimeModel:
     model, series = matched(model, series)
+    rows, dtype = len(series.valid), series.values.dtype
     if model.duration is not None:
         # Rigid laws such as the Poisson hardly move from a rough clustering's short spells.
-        start = rough_start(_without_durations(model), series, key, number, prior)
+        start = rough_start(_without_durations(model), series, key, number, prior, forbids)
         iterations = jnp.asarray(_MARKOV_ITERATIONS)[number % len(_MARKOV_ITERATIONS)]
-        markov = _settled(start, series, prior, iterations)
-        return _with_durations(model, markov, series.valid.sum(dtype=series.values.dtype))
-    rows, dtype, probs = len(series.valid), series.values.dtype, model.transition.probs
-    random = jax.random.uniform(jax.random.fold_in(key, number), (_PROJECTIONS * 257 + rows,), dtype)
+        return _with_durations(
+            model, _settled(start, series, prior, iterations), series.valid.sum(dtype=dtype)
+        )
+    random = jax.random.uniform(jax.random.fold_in(key, number), (UNIFORMS + rows,), dtype)
     random, weight = random[:-rows], (0.5 + random[-rows:]) * series.valid
-    style = jnp.asarray(_STYLES, dtype)[number % len(_STYLES)]
-    active = (probs > 0).reshape(-1, model.regimes).any(axis=0)
-    members = _cluster(_features(model, series, style, random), weight, active, random[1:])
+    if not forbids or series.known is not None:
+        return _from_members(
+            model, series, cluster_rows(model, series, number, random, weight, None), prior, random
+        )
 
-    origins = members
-    if model.transition.driver is not None:
-        origins = (_driver_levels(model, series)[:, :, None] * members[:, None]).reshape(rows, -1)
-    moves = cross_sum(origins, jnp.roll(members * series.continues[:, None], -1, axis=0)).reshape(probs.shape)
-
-    smoothing = _smoothing(prior, 4.0).scaled_to(series)
-    return model.replace(
-        transition=model.transition.maximise(moves, smoothing),
-        emission=model.emission.maximise(series, Weights(members), smoothing, True),
+    # Some starts cut the series by time. The others first find regimes that may follow each other freely.
+    by_time = number % 3 == 2
+    members = cluster_rows(model, series, number, random, weight, by_time * (1 + 4 * random[1]))
+    free = _settled(
+        _from_members(_with_any_move(model), series, members, prior, random), series, prior, WARM_UP
     )
+    members = jnp.where(by_time, members, markov.smooth_regimes(free, series).smoothed)
+    return _from_members(model, series, in_allowed_order(model, series, members), prior, random)
+
+
+def forbids_moves(model: RegimeModel) -> bool:
+    """Between regimes that are not padding, as far as is known before the call is compiled."""
+    if is_traced(model.transition):
+        return False
+    allowed = (np.asarray(model.transition.probs) > 0).reshape(-1, model.regimes, model.regimes).any(axis=0)
+    active = allowed.any(axis=0)
+    active[0] = True
+    return not (allowed | np.eye(model.regimes, dtype=bool))[active][:, active].all()
 
 
 def warm_up(model: RegimeModel, number: Int[Array, ""] | int) -> Int[Array, ""] | int | None:
@@ -176,7 +153,6 @@ def warm_up(model: RegimeModel, number: Int[Array, ""] | int) -> Int[Array, ""] 
     return WARM_UP * (number % 4 != 2)
 
 
-@jax.jit
 def draw_start(
     model: RegimeModel,
     series: Series,
@@ -188,6 +164,6 @@ def draw_start(
 
     `number` counts the starts that share `key`.
     """
-    start = rough_start(model, series, key, number, prior)
+    start = rough_start(model, series, key, number, prior, forbids_moves(model))
     iterations = warm_up(model, number)
     return start if iterations is None else _settled(start, series, prior, iterations)

@@ -9,7 +9,9 @@ from jaxtyping import Array, Bool, Float, PyTree
 from jaxregime.kernels import forward_backward
 from jaxregime.kernels.semi_markov import smoothing
 from jaxregime.learn.durations import maximise_duration
+from jaxregime.learn.joint import maximise_jointly
 from jaxregime.model import markov, semi_markov
+from jaxregime.model.driver import drive_of
 from jaxregime.model.expectations import Expectations
 from jaxregime.model.regime_model import RegimeModel
 from jaxregime.model.spells import dynamics, to_spells
@@ -35,16 +37,27 @@ def maximise(
     model: RegimeModel, series: Series, expected: Expectations, prior: Prior, search: Array | bool
 ) -> RegimeModel:
     """The M-step: equations 8 to 10 of the GBN-HMM paper, and its structure search."""
-    dwell = None
+    old, drive, dwell = model, drive_of(model, series), None
     if expected.by_age is not None:
-        model = model.replace(duration=maximise_duration(model, expected.by_age, prior))
+        model = model.replace(duration=maximise_duration(model, expected.by_age, drive, prior))
         if model.regimes > 2:  # two regimes have no choice of where to go
             dwell = dynamics(model, expected.by_age.starts.shape[1]).dwell
-    initial, transition = model.initial.maximise(
-        model.transition, expected.starts, expected.moves, prior, dwell
-    )
+    moves = expected.moves if drive is None else expected.moves.sum(axis=0)
+    initial, transition = model.initial.maximise(model.transition, expected.starts, moves, prior, dwell)
+    if model.logit is not None and drive is not None:
+        transition = model.logit.fitted(expected.moves, drive, prior)
     emission = model.emission.maximise(series, expected.weights, prior, search)
-    return model.replace(initial=initial, transition=transition, emission=emission)
+    proposal = model.replace(initial=initial, transition=transition, emission=emission)
+    return maximise_jointly(old, proposal, series, expected, prior)
+
+
+def log_likelihood_within(
+    model: RegimeModel, series: Series, ages: int
+) -> tuple[Float[Array, ""], Float[Array, ""]]:
+    """Of the standardised columns, and the doubt about that range of ages."""
+    if model.duration is None:
+        return forward_backward.log_likelihood(markov.to_chain(model, series)), jnp.zeros(())
+    return smoothing.log_likelihood(to_spells(model, series, ages))
 
 
 class EMStep(NamedTuple):
@@ -85,10 +98,7 @@ class GradientStep(NamedTuple):
 
     def _loss(self, free: PyTree, model: RegimeModel) -> tuple[Float[Array, ""], Float[Array, ""]]:
         model = constrain(model, free).for_training(self.prior)
-        if model.duration is None:
-            fit, doubt = forward_backward.log_likelihood(markov.to_chain(model, self.series)), jnp.zeros(())
-        else:
-            fit, doubt = smoothing.log_likelihood(to_spells(model, self.series, self.ages))
+        fit, doubt = log_likelihood_within(model, self.series, self.ages)
         return -(fit + model.log_prior(self.prior)) / self.prior.rows, doubt
 
     def start(self, model: RegimeModel) -> _Descent:

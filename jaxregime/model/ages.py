@@ -10,6 +10,7 @@ from jaxtyping import Array, Bool, Float
 
 from jaxregime.kernels.execution import any_in_batch
 from jaxregime.model.regime_model import RegimeModel
+from jaxregime.parts.base import is_traced
 from jaxregime.parts.durations import AbstractDuration
 
 MOST_AGES = 2**17
@@ -22,10 +23,6 @@ _AGES_BEFORE_SERIES = 1024
 Result = TypeVar("Result")
 
 
-def is_traced(*trees: Any) -> bool:
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
-
-
 def fixed_ages(model: RegimeModel) -> int | None:
     """The number of ages, if the user or the law settles it."""
     return 2 if model.duration is None else model.duration.ages or model.duration.exact_ages
@@ -36,7 +33,7 @@ def _covering(duration: AbstractDuration, rows: int) -> int:
 
     Under Z that holds only roughly, so the ages then reach back before the series too.
     """
-    return max(rows, 2) + _AGES_BEFORE_SERIES * (duration.shifts is not None and duration.censored)
+    return max(rows, 2) + _AGES_BEFORE_SERIES * (duration.is_driven and duration.censored)
 
 
 def uncapped_ages(model: RegimeModel, rows: int) -> int:

@@ -17,6 +17,7 @@ class AgeCounts(NamedTuple):
 class Expectations(NamedTuple):
     log_likelihood: Float[Array, ""]  # of the standardised columns
     starts: Float[Array, " K"]
-    moves: Float[Array, "*Z K K"]  # with durations, those between spells
+    moves: Float[Array, "*Z K K"]  # with durations, those between spells; with a logit, by row
     weights: Weights
+    uses: tuple  # of each log potential, in the order of `Chain` or of `Spells`
     by_age: AgeCounts | None = None

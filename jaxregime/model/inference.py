@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from jaxregime.kernels.chain import Filtered, Smoothed
@@ -16,6 +15,7 @@ from jaxregime.kernels.semi_markov.ahead import Remaining
 from jaxregime.kernels.semi_markov.spells import Path, log_joint
 from jaxregime.model import markov, semi_markov
 from jaxregime.model.ages import MOST_AGES, over_enough_ages, uncapped_ages
+from jaxregime.model.forecasting import check_quantiles
 from jaxregime.model.regime_model import RegimeModel
 from jaxregime.model.spells import to_spells
 from jaxregime.parts.series import Series
@@ -41,6 +41,17 @@ def log_likelihood(model: RegimeModel, series: Series) -> Float[Array, ""]:
 def ages_bind(model: RegimeModel, series: Series) -> Bool[Array, ""]:
     """Whether the likelihood would change if the recursion told more ages apart."""
     return jnp.asarray(_with_ages(semi_markov.log_likelihood, model, series)[1])
+
+
+def enough_ages(model: RegimeModel, series: Series) -> int:
+    """The range of ages on which `log_likelihood` settles, outside `jit`."""
+
+    def attempt(ages: int) -> tuple[int, Array]:
+        return ages, jnp.zeros(()) if model.duration is None else semi_markov.log_likelihood(
+            model, series, ages
+        )[1]
+
+    return over_enough_ages(attempt, model, len(series.valid))[0]
 
 
 def filter_regimes(model: RegimeModel, series: Series) -> Filtered:
@@ -78,9 +89,7 @@ def remaining_duration(
 
     `.probs` holds the chances of 0, 1, ... `steps - 1` more rows.
     """
-    levels = np.asarray(quantiles, float)
-    if levels.ndim != 1 or not ((levels > 0) & (levels < 1)).all():
-        raise ValueError(f"quantiles must be a list of numbers between 0 and 1; got {quantiles!r}.")
+    levels = check_quantiles(quantiles)
     if not 0 <= steps * len(series.valid) <= MOST_REMAINING_CELLS:
         raise ValueError(f"Rows times steps must be from 0 to {MOST_REMAINING_CELLS:,}; got {steps:,} steps.")
     function = functools.partial(semi_markov.remaining_duration, model, series, jnp.asarray(levels), steps)

@@ -6,16 +6,18 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from jaxregime.kernels.arithmetic import long_sum
+from jaxregime.kernels.arithmetic import contract, long_sum, safe_divide, safe_log
 from jaxregime.kernels.chain import Filtered, Smoothed
 from jaxregime.kernels.semi_markov import ahead, paths, smoothing
 from jaxregime.kernels.semi_markov.forward import Summary
-from jaxregime.kernels.semi_markov.spells import Path
+from jaxregime.kernels.semi_markov.spells import Path, Spells
+from jaxregime.model import markov
 from jaxregime.model.driver import driver_probs, resized
 from jaxregime.model.expectations import AgeCounts, Expectations
 from jaxregime.model.regime_model import RegimeModel, matched
-from jaxregime.model.spells import dynamics, log_levels, to_spells
-from jaxregime.parts.emissions.base import Marginals, Weights
+from jaxregime.model.spells import to_spells, usual_moves
+from jaxregime.parts.emissions.base import Weights
+from jaxregime.parts.initial import stationary_distribution
 from jaxregime.parts.series import Series
 
 Doubt = Float[Array, ""]
@@ -39,7 +41,8 @@ def filter_regimes(model: RegimeModel, series: Series, ages: int) -> tuple[Filte
 @_compiled
 def smooth_regimes(model: RegimeModel, series: Series, ages: int) -> tuple[Smoothed, Doubt]:
     summary, smoothed, _, counts, _ = smoothing.run_smoother(to_spells(model, series, ages))
-    moves = (counts.jump + jax.vmap(jnp.diag)(counts.stay.sum(axis=-1))).reshape(model.transition.probs.shape)
+    moves = counts.jump + jax.vmap(jnp.diag)(counts.stay.sum(axis=-1))
+    moves = moves.sum(axis=0) if model.transition.driver is None else moves
     total = jnp.sum(summary.log_predictive + series.row_log_jacobian)
     return Smoothed(total, summary.filtered, smoothed, moves), summary.doubt
 
@@ -60,19 +63,13 @@ def _possible_so_far(summary: Summary) -> Array:
     return jnp.cumsum(~jnp.isfinite(summary.log_predictive)) == 0
 
 
-@functools.partial(jax.jit, static_argnames=("steps", "ages"))
-def forecast_regimes(
-    model: RegimeModel,
-    series: Series,
-    marginals: Marginals,
-    origins: Int[Array, "*origins"],
-    steps: int,
-    ages: int,
-) -> tuple[Float[Array, "*origins H K"], Doubt]:
-    spells, flat = to_spells(model, series, ages), origins.ravel() % len(series.valid)
-    summary, regimes = ahead.forecast_regimes(spells, log_levels(model, marginals), flat, steps)
-    regimes = jnp.where(_possible_so_far(summary)[flat, None, None], regimes, jnp.nan)
-    return regimes.reshape(*origins.shape, steps, -1), summary.doubt
+def _regime_spells(model: RegimeModel, series: Series, ages: int) -> Spells:
+    """Spells over regimes, not states, whose filter is the model's."""
+    if not model.emission.memory:
+        return to_spells(model, series, ages)
+    _, log_predictive, filtered = markov.filter_regimes(model, series)
+    spells = to_spells(model, series, ages, log_emission=safe_log(filtered) + log_predictive[:, None])
+    return spells._replace(log_initial=jnp.zeros_like(spells.log_initial), first=spells.valid)
 
 
 @functools.partial(jax.jit, static_argnames=("steps", "ages"))
@@ -80,8 +77,8 @@ def remaining_duration(
     model: RegimeModel, series: Series, quantiles: Float[Array, " Q"], steps: int, ages: int
 ) -> tuple[ahead.Remaining, Doubt]:
     model, series = matched(model, series)
-    levels = quantiles.astype(series.values.dtype)
-    summary, result = ahead.remaining(to_spells(model, series, ages), log_levels(model), levels, steps)
+    levels, wait = quantiles.astype(series.values.dtype), ahead.Wait.of(usual_moves(model, ages))
+    summary, result = ahead.remaining(_regime_spells(model, series, ages), wait, levels, steps)
     possible = _possible_so_far(summary)
     return jax.tree.map(
         lambda x: jnp.where(possible.reshape(-1, *[1] * (x.ndim - 1)), x, jnp.nan), result
@@ -92,18 +89,31 @@ def remaining_on_path(
     model: RegimeModel, series: Series, path: Path, key: PRNGKeyArray, ages: int
 ) -> Float[Array, " T"]:
     """The rows that each row's spell has left. How a series' last spell goes on is drawn from its law."""
-    lumped_first = model.duration is not None and model.duration.censored and model.duration.shifts is None
-    return ahead.remaining_on_path(to_spells(model, series, ages), log_levels(model), path, key, lumped_first)
+    lumped_first = model.duration is not None and model.duration.censored and not model.duration.is_driven
+    spells = to_spells(model, series, ages, log_emission=jnp.zeros((len(series.valid), model.regimes)))
+    return ahead.remaining_on_path(spells, ahead.Wait.of(usual_moves(model, ages)), path, key, lumped_first)
 
 
 @_compiled
 def spell_lengths(model: RegimeModel, quantiles: Float[Array, " Q"], ages: int) -> Float[Array, "K 1+Q"]:
     """The mean and the quantiles of each regime's duration, under the Z that it emits."""
-    wait = ahead.Wait.of(dynamics(model, ages).log_moves, log_levels(model))
+    wait = ahead.Wait.of(usual_moves(model, ages))
     newborn = jnp.zeros((model.regimes, *wait.log_stay.shape), wait.log_stay.dtype)
     weights = newborn.at[..., 0].set(jnp.diag(jnp.exp(wait.log_stay[:, 0])))
     by_level = jax.lax.map(lambda level: wait.quantile(weights, level[None]), quantiles)
     return 1 + jnp.column_stack([wait.mean(weights), by_level.T])
+
+
+@_compiled
+def long_run_shares(model: RegimeModel, ages: int) -> Float[Array, " K"]:
+    """Those of the Markov chain in which each regime has the same flows per row."""
+    log_moves = usual_moves(model, ages)
+    log_stay = ahead.Wait.of(log_moves).log_stay
+    reach = jnp.exp(jnp.cumsum(jnp.pad(log_stay[:, :-1], ((0, 0), (1, 0))), axis=1))
+    rows = reach.at[:, -1].set(safe_divide(reach[:, -1], jnp.exp(log_moves.leave[..., -1]).sum(axis=0)))
+    flows = contract("id,zid,zij->ij", rows, jnp.exp(log_moves.leave), jnp.exp(log_moves.jump))
+    flows /= rows.sum(axis=1, keepdims=True)
+    return stationary_distribution(flows + jnp.diag(1 - flows.sum(axis=1)))
 
 
 def expect(model: RegimeModel, series: Series, ages: int) -> Expectations:
@@ -115,11 +125,12 @@ def expect(model: RegimeModel, series: Series, ages: int) -> Expectations:
         driving = resized(driver.mT, probs.shape[-1], axis=-1)
         by_level = jnp.where(spells.rows.end[:, None, None], smoothed[..., None] * probs, driving)
         weights = Weights(smoothed, model.transition.driver, by_level)
-    jumps = moves.jump.reshape(model.transition.probs.shape)
+    jumps = moves.jump.reshape(model.transition.probs.shape) if model.logit is None else moves.jump
     return Expectations(
         summary.log_predictive.sum(),
         starts.sum(axis=1),
         jumps,
         weights,
+        (starts, moves, smoothed, driver),
         AgeCounts(starts, moves, summary.doubt),
     )

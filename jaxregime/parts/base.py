@@ -13,6 +13,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxregime.kernels.arithmetic import normalise
 from jaxregime.parts.prior import Prior
+from jaxregime.parts.series import Units
 
 
 class AbstractPart(eqx.Module):
@@ -28,6 +29,10 @@ class AbstractPart(eqx.Module):
         """The part whose likelihood and prior term make up the objective."""
         return self
 
+    def in_units(self, units: Units) -> Self:
+        """The same part, for columns in other units."""
+        return self
+
     def select(self, regimes: Int[np.ndarray, " kept"]) -> Self:
         """The part for some of the regimes, in the order given."""
         return jax.tree.map(lambda parameter: parameter[regimes], self)
@@ -40,9 +45,17 @@ class AbstractPart(eqx.Module):
         return changed
 
 
+def is_traced(*trees: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+
+
 def as_floats(x: ArrayLike) -> Array:
     array = jnp.asarray(x)
     return array if jnp.issubdtype(array.dtype, jnp.floating) else array.astype(float)
+
+
+def optional_floats(x: ArrayLike | None) -> Array | None:
+    return None if x is None else as_floats(x)
 
 
 def as_integers(x: ArrayLike) -> Array:

@@ -11,26 +11,32 @@ from jax.scipy.special import logit
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
+from jaxregime.kernels.arithmetic import row_sum, safe_log
 from jaxregime.kernels.semi_markov.hazards import count_log_odds
-from jaxregime.parts.base import AbstractPart, as_floats, check_probabilities
+from jaxregime.parts.base import AbstractPart, as_floats, check_probabilities, optional_floats
+from jaxregime.parts.logit import SLOPE_SD, Drive
 from jaxregime.parts.prior import Prior
-from jaxregime.parts.supports import Contrasts, LogNormal, SmoothProbabilities, unconstrain
+from jaxregime.parts.supports import Contrasts, LogNormal, Normal, SmoothProbabilities, unconstrain
 
+MOST_DRIVEN_CELLS = 10**8
 _RATE = LogNormal(median=20.0, log_sd=2.0)
 _SHAPE = LogNormal(median=2.0, log_sd=1.5)
 _SHIFT = Contrasts(sd=1.5)
+_SLOPE = Normal(sd=SLOPE_SD)
 _HAZARDS = SmoothProbabilities(first_log_odds=-3.0, first_sd=2.0, step_sd=0.5)
 
 
 class AbstractDuration(AbstractPart):
     """A law for each regime, with options that all laws share.
 
-    `shifts[regime, level]` is added to the log odds of leaving after a row with that level of Z. `ages` fixes
-    how many ages the recursions tell apart. Unless `censored` is false, a series starts within a spell.
+    `shifts[regime, level]` is added to the log odds of leaving after a row with that level of Z, and beside
+    a `LogitTransition` so is `hazard_slopes[regime] @ features`. `ages` fixes how many ages the recursions
+    tell apart. Unless `censored` is false, a series starts within a spell.
     """
 
-    shifts: Float[Array, "K Z"] | None = eqx.field(
-        default=None, kw_only=True, converter=lambda x: None if x is None else as_floats(x)
+    shifts: Float[Array, "K Z"] | None = eqx.field(default=None, kw_only=True, converter=optional_floats)
+    hazard_slopes: Float[Array, "K F"] | None = eqx.field(
+        default=None, kw_only=True, converter=optional_floats
     )
     ages: int | None = eqx.field(default=None, kw_only=True, static=True)
     censored: bool = eqx.field(default=True, kw_only=True, static=True)
@@ -44,14 +50,33 @@ class AbstractDuration(AbstractPart):
         """A number of ages whose last two have the hazard of all older ones, if there is one."""
         return None
 
+    @property
+    def is_driven(self) -> bool:
+        return self.shifts is not None or self.hazard_slopes is not None
+
     @abc.abstractmethod
     def log_odds(self, ages: int) -> Float[Array, "K D"]:
         """The log odds of leaving at each age. The last lumps all older ones, and keeps the law's mean."""
 
-    def shifted_log_odds(self, ages: int) -> tuple[Float[Array, "K D"], Float[Array, "Z K D"]]:
-        """`log_odds`, and the same after a row with each level of Z."""
+    def shifted_log_odds(
+        self, ages: int, drive: Drive | None
+    ) -> tuple[Float[Array, "K D"], Float[Array, "Z K D"]]:
+        """`log_odds`, and the same after a row with each level of Z, or after each row of `drive`."""
         log_odds = self.log_odds(ages)
-        return log_odds, log_odds[None] + (0 if self.shifts is None else self.shifts.T[..., None])
+        if drive is None or self.hazard_slopes is None:
+            return log_odds, log_odds[None] + (0 if self.shifts is None else self.shifts.T[..., None])
+        if (cells := log_odds.size * drive.features.shape[0]) > MOST_DRIVEN_CELLS:
+            raise ValueError(
+                f"Rows times regimes times ages is {cells:,}, past the limit of {MOST_DRIVEN_CELLS:,} for "
+                "durations with covariates or a continuous Z. Use fewer rows, or cut Z into levels."
+            )
+        shifted = (
+            log_odds[None, :, None] + row_sum(drive.features * self.hazard_slopes[None, :, None])[..., None]
+        )
+        if shifted.shape[2] == 1:
+            return log_odds, shifted[:, :, 0]
+        leave, stay = (safe_log(drive.average(jax.nn.sigmoid(x))) for x in (shifted, -shifted))
+        return log_odds, leave - stay
 
     def long_spell(self) -> float:
         """The mean length of the spell that a row lies in, in the slowest regime. It guides the ages."""
@@ -65,7 +90,10 @@ class AbstractDuration(AbstractPart):
         return -0.5 * prior.duration * sum(jnp.sum(free**2) for free in jax.tree.leaves(unconstrain(self)))
 
     def supports(self) -> Self:
-        return self.replace(shifts=None if self.shifts is None else _SHIFT)
+        return self.replace(
+            shifts=None if self.shifts is None else _SHIFT,
+            hazard_slopes=None if self.hazard_slopes is None else _SLOPE,
+        )
 
 
 class _AbstractCount(AbstractDuration):

@@ -1,6 +1,8 @@
 """The set that each parameter lives in: how to free it of its constraint, and how many numbers it holds."""
 
 import abc
+import collections
+import math
 from typing import Any
 
 import equinox as eqx
@@ -9,9 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.linalg
 from jax.scipy.special import expit, logit
+from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, PyTree
 
-from jaxregime.kernels.arithmetic import contract, softmax
+from jaxregime.kernels.arithmetic import contract, normalise, softmax
 
 
 class AbstractSupport(eqx.Module):
@@ -22,8 +25,22 @@ class AbstractSupport(eqx.Module):
     def constrain(self, free: Array, value: Array) -> Array:
         """The parameter for `free`. Entries that are not free keep their `value`."""
 
-    def count(self, value: Array) -> int | Array:
-        return value.size
+    @property
+    def kind(self) -> "AbstractSupport":
+        """The support before any restriction."""
+        return self
+
+    def varies(self, value: Array) -> Bool[Array, "..."]:
+        """The entries that a fit can change, less those that only repeat another."""
+        return jnp.ones(value.shape, bool)
+
+    def count(self, varying: Bool[Array, "..."]) -> int | Array:
+        """How many free numbers those entries hold."""
+        return varying.sum()
+
+    def imposed(self, new: Array, old: Array, shares: Array | None = None) -> Array:
+        """`new`, made to keep the restrictions. A tie averages the regimes by `shares`, if given."""
+        return new
 
 
 class Real(AbstractSupport):
@@ -32,6 +49,11 @@ class Real(AbstractSupport):
 
     def constrain(self, free: Array, value: Array) -> Array:
         return free
+
+
+class Angle(Real):
+    def constrain(self, free: Array, value: Array) -> Array:
+        return (free + math.pi) % (2 * math.pi) - math.pi
 
 
 class Positive(AbstractSupport):
@@ -45,12 +67,22 @@ class Positive(AbstractSupport):
 class Auxiliary(Positive):
     """A number that a fit tunes, but that is no parameter: the likelihood does not depend on it."""
 
-    def count(self, value: Array) -> int:
+    def count(self, varying: Array) -> int:
         return 0
 
 
 class AbstractScored(AbstractSupport):
     """A support that holds a weak prior: the free numbers are scaled to be standard normal under it."""
+
+
+class Normal(AbstractScored):
+    sd: float = eqx.field(static=True)
+
+    def unconstrain(self, value: Array) -> Array:
+        return value / self.sd
+
+    def constrain(self, free: Array, value: Array) -> Array:
+        return self.sd * free
 
 
 class LogNormal(AbstractScored):
@@ -62,6 +94,24 @@ class LogNormal(AbstractScored):
 
     def constrain(self, free: Array, value: Array) -> Array:
         return self.median * jnp.exp(self.log_sd * free)
+
+
+class Interval(AbstractScored):
+    """Numbers between two bounds, of which the upper may be infinite."""
+
+    low: float = eqx.field(default=0.0, static=True)
+    high: float = eqx.field(default=1.0, static=True)
+    sd: float = eqx.field(default=3.0, static=True)
+
+    def unconstrain(self, value: Array) -> Array:
+        tiny = jnp.finfo(value.dtype).tiny
+        room = 1 if self.high == math.inf else jnp.maximum(self.high - value, tiny)
+        return (jnp.log(jnp.maximum(value - self.low, tiny)) - jnp.log(room)) / self.sd
+
+    def constrain(self, free: Array, value: Array) -> Array:
+        if self.high == math.inf:
+            return self.low + jnp.exp(self.sd * free)
+        return self.low + (self.high - self.low) * expit(self.sd * free)
 
 
 class Contrasts(AbstractScored):
@@ -79,8 +129,8 @@ class Contrasts(AbstractScored):
         spread = contract("...f,fl->...l", self.sd**2 * free, self._basis(value))
         return value.mean(axis=-1, keepdims=True) + spread
 
-    def count(self, value: Array) -> int:
-        return value.size - value.size // value.shape[-1]
+    def count(self, varying: Array) -> Array:
+        return _less_one_per_row(varying)
 
 
 class SmoothProbabilities(AbstractScored):
@@ -106,8 +156,8 @@ class SmoothProbabilities(AbstractScored):
         )
         return jnp.where((value > 0) & (value < 1), jnp.clip(probs, limits.tiny, 1 - limits.eps), value)
 
-    def count(self, value: Array) -> Array:
-        return jnp.sum((value > 0) & (value < 1))
+    def varies(self, value: Array) -> Array:
+        return (value > 0) & (value < 1)
 
 
 class Covariance(AbstractSupport):
@@ -122,8 +172,8 @@ class Covariance(AbstractSupport):
         factor = jnp.where(diagonal, jnp.exp(jnp.where(diagonal, free, 0)), jnp.tril(free))
         return contract("...ij,...kj->...ik", factor, factor)
 
-    def count(self, value: Array) -> int:
-        return value.size // value.shape[-1] * (value.shape[-1] + 1) // 2
+    def varies(self, value: Array) -> Array:
+        return jnp.tril(jnp.ones(value.shape, bool))
 
 
 class Simplex(AbstractSupport):
@@ -139,19 +189,63 @@ class Simplex(AbstractSupport):
         weights = softmax(jnp.where(self.allowed, free, -jnp.inf)) if self.normalised else jnp.exp(free)
         return jnp.where(self.allowed, weights, value)
 
-    def count(self, value: Array) -> Array:
-        return self.allowed.sum() - self.allowed.any(axis=-1).sum()
+    def varies(self, value: Array) -> Array:
+        return self.allowed & (self.allowed.sum(axis=-1, keepdims=True) > 1)
+
+    def count(self, varying: Array) -> Array:
+        return _less_one_per_row(varying)
 
 
-def _is_support(node: Any) -> bool:
+def _less_one_per_row(varying: Bool[Array, "..."]) -> Array:
+    return varying.sum() - varying.any(axis=-1).sum()
+
+
+class Restricted(AbstractSupport):
+    """`fixed` entries keep their values. `tied` ones are the same along the first axis, of regimes."""
+
+    base: AbstractSupport
+    fixed: Bool[ArrayLike, "..."] = False
+    tied: Bool[ArrayLike, "..."] = False
+
+    @property
+    def kind(self) -> AbstractSupport:
+        return self.base.kind
+
+    def _masks(self, value: Array) -> tuple[Array, Array]:
+        return jnp.broadcast_to(self.fixed, value.shape), jnp.broadcast_to(self.tied, value.shape)
+
+    def unconstrain(self, value: Array) -> Array:
+        return self.base.unconstrain(value)
+
+    def constrain(self, free: Array, value: Array) -> Array:
+        return self.imposed(self.base.constrain(free, value), value)
+
+    def imposed(self, new: Array, old: Array, shares: Array | None = None) -> Array:
+        new, (fixed, tied) = self.base.imposed(new, old, shares), self._masks(old)
+        averaged = shares is not None and len(shares) == len(new)
+        new = jnp.where(tied, contract("k,k...->...", shares, new)[None] if averaged else new[:1], new)  # type: ignore[arg-type]
+        if isinstance(self.kind, Simplex):
+            left = 1 - jnp.where(fixed, old, 0).sum(axis=-1, keepdims=True)
+            new = jnp.maximum(left, 0) * normalise(jnp.where(fixed, 0, new))
+        return jnp.where(fixed, old, new)
+
+    def varies(self, value: Array) -> Array:
+        fixed, tied = self._masks(value)
+        return self.base.varies(value) & ~fixed & ~tied.at[0].set(False)
+
+    def count(self, varying: Array) -> int | Array:
+        return self.base.count(varying)
+
+
+def is_support(node: Any) -> bool:
     return isinstance(node, AbstractSupport)
 
 
 def _map_parameters(function: Any, otherwise: Any, module: Any, *others: PyTree) -> PyTree:
     def visit(support: Any, value: Array, *rest: Any) -> Any:
-        return function(support, *rest, value) if _is_support(support) else otherwise(value)
+        return function(support, *rest, value) if is_support(support) else otherwise(value)
 
-    return jax.tree.map(visit, module.supports(), module, *others, is_leaf=_is_support)
+    return jax.tree.map(visit, module.supports(), module, *others, is_leaf=is_support)
 
 
 def unconstrain(module: Any) -> PyTree:
@@ -164,7 +258,35 @@ def constrain(module: Any, free: PyTree) -> Any:
     return _map_parameters(lambda support, *given: support.constrain(*given), lambda x: x, module, free)
 
 
+def imposed(new: Any, old: Any, shares: Array | None = None) -> Any:
+    """The module `new`, with the ties that it should have, and with `old`'s values where those are fixed."""
+
+    def visit(support: Any, new: Array, old: Array) -> Array:
+        return support.imposed(new, old, shares) if is_support(support) else new
+
+    return jax.tree.map(visit, old.supports(), new, old, is_leaf=is_support)
+
+
+def locate(supports: Any) -> dict[str, tuple[int, AbstractSupport]]:
+    """Each parameter's position among the leaves, and its support.
+
+    A parameter has its field's name. Probabilities have their part's too, and repeats are numbered.
+    """
+    located, seen = {}, collections.Counter[str]()
+    for position, (path, support) in enumerate(jax.tree.leaves_with_path(supports, is_leaf=is_support)):
+        if is_support(support) and not isinstance(support, Auxiliary):
+            name = field_name(path)
+            name = f"{path[0].name}_probs" if name in ("probs", "counts") else name
+            located[f"{name}_{seen[name]}" if seen[name] else name] = position, support
+            seen[name] += 1
+    return located
+
+
+def field_name(path: tuple) -> str:
+    return getattr(path[-1], "name", None) or path[-1].key
+
+
 @jax.jit
 def count_parameters(module: Any) -> Array:
-    counts = _map_parameters(lambda support, value: support.count(value), lambda _: 0, module)
+    counts = _map_parameters(lambda support, value: support.count(support.varies(value)), lambda _: 0, module)
     return jnp.asarray(sum(jax.tree.leaves(counts)))

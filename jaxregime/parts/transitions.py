@@ -52,6 +52,11 @@ class AbstractTransition(AbstractPart):
         """The categorical column whose level at row t picks the move to row t + 1."""
         return None
 
+    @property
+    def covariates(self) -> int:
+        """How many covariates it reads."""
+        return 0
+
     def with_prior(self, moves: Float[Array, "*Z K K"], prior: Prior) -> Float[Array, "*Z K K"]:
         return moves + spread_evenly(prior.transition, self.probs)
 

@@ -17,11 +17,11 @@ from jaxregime.learn.restarts import (
     climb_from_starts,
     race_starts,
 )
-from jaxregime.learn.selection import Fold, block_scores, expanding_folds, simplest_near_best
+from jaxregime.learn.selection import Fold, block_scores, expanding_folds, scored_rows, simplest_near_best
 from jaxregime.model.inference import filter_regimes
 from jaxregime.parts.series import Series
 from jaxregime.parts.supports import count_parameters
-from jaxregime.tables.candidates import Candidate
+from jaxregime.tables.candidates import Candidate, shared_rows
 
 Criterion = Literal["cv", "bic", "aic"]
 
@@ -108,8 +108,14 @@ def _by_cross_validation(datasets: Sequence[Sequence[Candidate]], settings: Sett
     winners, tables = [], []
     for candidates, own in zip(datasets, folds, strict=True):
         by_fold = [[next(results) for _ in own] for _ in candidates]
+        shared = shared_rows(candidates)
         blocks = [
-            np.concatenate([block_scores(scores, fold) for (scores, _), fold in zip(row, own, strict=True)])
+            np.concatenate(
+                [
+                    block_scores(np.where(shared, scores, 0), fold)
+                    for (scores, _), fold in zip(row, own, strict=True)
+                ]
+            )
             for row in by_fold
         ]
         tables.append(_compare(candidates, np.array(blocks), [row[-1][1] for row in by_fold]))
@@ -127,10 +133,10 @@ def _by_information(
     choices = []
     for candidates in datasets:
         ends, leaders, predictives = zip(*itertools.islice(results, len(candidates)), strict=True)
-        sizes, fits = _sizes(candidates, leaders), np.sum(predictives, axis=1)
-        series = candidates[0].problem.series
-        observed = np.asarray(series.observed).any(axis=1) | (series.levels >= 0).any(axis=1)
-        scores = sizes * (np.log(np.sum(observed & series.valid)) if criterion == "bic" else 2) - 2 * fits
+        shared = shared_rows(candidates)
+        sizes, fits = _sizes(candidates, leaders), np.sum(predictives, axis=1, where=shared)
+        rows = np.sum(scored_rows(candidates[0].problem.series) & shared)
+        scores = sizes * (np.log(rows) if criterion == "bic" else 2) - 2 * fits
         chosen = int(np.nan_to_num(scores, nan=np.inf).argmin())
         table = _table(candidates, {"log_likelihood": fits, "parameters": sizes, criterion: scores})
         choices.append(

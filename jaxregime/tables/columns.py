@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from jaxregime.parts.emissions.family import AbstractFamily
 from jaxregime.tables.cuts import CutRule, interval_names, learn_cuts
+from jaxregime.tables.families import Family, family_name, prototype
 from jaxregime.tables.rows import Rows, show
 
-FAMILIES = ("gaussian", "diagonal_gaussian", "categorical")
 MOST_WHOLE_NUMBER_LEVELS = 10
 MOST_LEVELS = 10_000
 
@@ -29,15 +30,33 @@ def as_numbers(rows: Rows, name: Hashable) -> np.ndarray:
     return values
 
 
+def _refuse_impossible(rows: Rows, name: Hashable, values: np.ndarray, law: AbstractFamily | None) -> None:
+    if law is not None:
+        rows.refuse(
+            name, ~(np.isnan(values) | np.asarray(law.allows(values))), f"but it must be {law.domain}"
+        )
+
+
 @dataclass(frozen=True)
 class ContinuousColumn:
     name: Hashable
     family: str
     mean: float
     sd: float
+    own_law: AbstractFamily | None = None  # a family that the user brought
+
+    @property
+    def law(self) -> AbstractFamily | None:
+        return self.own_law or prototype(self.family)
+
+    @property
+    def measure(self) -> str:
+        return "density" if self.law is None else self.law.measure
 
     def encode(self, rows: Rows) -> np.ndarray:
-        centred = as_numbers(rows, self.name) - self.mean
+        values = as_numbers(rows, self.name)
+        _refuse_impossible(rows, self.name, values, self.law)
+        centred = values - self.mean
         return np.multiply(centred, 1 / self.sd, out=centred)
 
     def decode(self, standardised: np.ndarray) -> np.ndarray:
@@ -74,15 +93,23 @@ class CategoricalColumn:
 Column = ContinuousColumn | CategoricalColumn
 
 
-def _continuous(name: Hashable, values: np.ndarray, family: str) -> ContinuousColumn:
-    if values.min() == values.max():
-        raise ValueError(
-            f"Column {show(name)} is constant at {values[0]}, so it has no density. Leave it out."
-        )
-    size = np.abs(values).max()  # squares of the raw values could overflow
-    return ContinuousColumn(
-        name, family, float(size * (values / size).mean()), float(size * (values / size).std())
-    )
+def continuous(rows: Rows, name: Hashable, family: Family) -> ContinuousColumn:
+    """It is standardised as far as its family's parameters can undo that."""
+    values = as_numbers(rows, name)
+    own = None if isinstance(family, str) else family
+    law = ContinuousColumn(name, family_name(family), 0.0, 1.0, own).law
+    _refuse_impossible(rows, name, values, law)
+    if not len(values := values[~np.isnan(values)]):
+        raise ValueError(f"Column {show(name)} has no values. Leave it out.")
+    if values.min() == values.max() and (law is None or law.measure != "mass"):
+        cause = "it explains nothing" if family == "given" else "it has no density"
+        raise ValueError(f"Column {show(name)} is constant at {values[0]}, so {cause}. Leave it out.")
+    size = np.abs(values).max() or 1.0  # squares of the raw values could overflow
+    mean, sd = float(size * (values / size).mean()), float(size * (values / size).std())
+    if law is not None:
+        scalable = law.measure == "density" and bool(law.locations or law.scales)
+        mean, sd = mean if scalable and law.locations else 0.0, sd if scalable else 1.0
+    return ContinuousColumn(name, family_name(family), mean, sd, own)
 
 
 def _categorical(name: Hashable, levels: list) -> CategoricalColumn:
@@ -113,10 +140,21 @@ def _text_levels(rows: Rows, name: Hashable, insisted: bool) -> list:
     return sorted(levels, key=lambda level: (type(level).__name__, str(level)))
 
 
+def _bernoulli(rows: Rows, name: Hashable) -> Column:
+    cells = rows.frame[name]
+    if cells.dtype.kind in "iuf":
+        rows.refuse(name, (cells.notna() & ~cells.isin([0, 1])).to_numpy(), "but it must be 0 or 1")
+        return CategoricalColumn(name, (0, 1))
+    column = learn_column(rows, name, "categorical", None, None)
+    if isinstance(column, CategoricalColumn) and len(column.levels) > 2:
+        raise ValueError(f"Column {show(name)} has {len(column.levels)} levels, and 'bernoulli' takes two.")
+    return column
+
+
 def learn_column(
     rows: Rows,
     name: Hashable,
-    family: str | None,
+    family: Family | None,
     cut_rule: CutRule | None,
     cut_if_continuous: CutRule | None,
 ) -> Column:
@@ -128,6 +166,8 @@ def learn_column(
         raise ValueError(
             f"Column {show(name)} is of type {cells.dtype}, which no family models. Leave it out."
         )
+    if family == "bernoulli":
+        return _bernoulli(rows, name)
     if cut_rule is None and family in (None, "categorical"):
         if isinstance(cells.dtype, pd.CategoricalDtype):
             return _categorical(name, cells.cat.categories.tolist())
@@ -147,4 +187,4 @@ def learn_column(
         return CategoricalColumn(name, interval_names(cuts), cuts)
     if few or family == "categorical":
         return _categorical(name, [int(x) if x % 1 == 0 else x for x in sorted(cells.dropna().unique())])
-    return _continuous(name, values, family or "gaussian")
+    return continuous(rows, name, family or "gaussian")

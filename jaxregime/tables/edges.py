@@ -24,12 +24,13 @@ _MOST_CELLS_HELD = 10**7  # of resampled data
 
 
 def _adjacency(fit: "Fit") -> Bool[np.ndarray, "K N N"]:
-    network, nodes = fit.parameters.network, len(fit.schema.categorical)
+    network, nodes = fit.parameters.network, len(fit.schema.nodes)
     return np.zeros((fit.regimes, nodes, nodes), bool) if network is None else np.asarray(network.adjacency)
 
 
 def _names(fit: "Fit", positions: np.ndarray) -> list[Hashable]:
-    return [fit.schema.categorical[position].name for position in positions]
+    nodes = fit.schema.nodes
+    return [nodes[position] for position in positions]
 
 
 def _links(adjacency: Bool[np.ndarray, "N N"]) -> np.ndarray:

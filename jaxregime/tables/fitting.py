@@ -1,5 +1,6 @@
 """From a user's data and a spec to a `Fit`."""
 
+import dataclasses
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, Literal
 
@@ -11,7 +12,7 @@ from jaxregime.learn.batches import run_all
 from jaxregime.learn.loop import MAX_ITER, TOLERANCE, Status
 from jaxregime.learn.ordering import regime_order
 from jaxregime.learn.restarts import Settings, best_start
-from jaxregime.learn.selection import FOLDS
+from jaxregime.learn.selection import FOLDS, scored_rows
 from jaxregime.learn.steps import Optimiser
 from jaxregime.model.inference import smooth_regimes
 from jaxregime.model.regime_model import RegimeModel
@@ -19,9 +20,12 @@ from jaxregime.parts.prior import DEFAULT_PRIOR, NO_PRIOR, Prior
 from jaxregime.parts.series import Series
 from jaxregime.tables.candidates import Candidate, list_candidates
 from jaxregime.tables.choosing import Choice, Criterion, choose_and_fit
+from jaxregime.tables.estimates import free_cells
+from jaxregime.tables.given import GRAPHS, by_parameter
 from jaxregime.tables.result import Fit
 from jaxregime.tables.rows import Data, arrange, naming
 from jaxregime.tables.specs import Spec, as_list, check_count
+from jaxregime.tables.starting import Start, starting_from, with_given
 
 RESTARTS = 8
 _MOST_STARTS_HELD = 8192  # each keeps a model and a trace until its data set is done
@@ -32,8 +36,35 @@ def _review(model: RegimeModel, series: Series) -> tuple[jax.Array, jax.Array]:
     return result.log_likelihood, result.smoothed
 
 
+def _as_fit(
+    candidate: Candidate,
+    model: RegimeModel,
+    prior: Prior | None,
+    trace: np.ndarray,
+    starts: dict[str, Any],
+    scores: pd.DataFrame | None,
+) -> Fit:
+    _, spec, schema, problem = candidate
+    [(log_likelihood, smoothed)] = run_all(_review, [(model, problem.series)])
+    smoothed = smoothed[:, : problem.regimes]
+    named_by_user = spec.names_regimes or problem.is_start
+    order = np.arange(problem.regimes) if named_by_user else regime_order(problem.series, smoothed)
+    return Fit(
+        spec=spec,
+        schema=schema,
+        prior=prior,
+        parameters=model.select(order),
+        log_likelihood=float(log_likelihood),
+        occupancy=smoothed.sum(axis=0)[order],
+        trace=trace,
+        starts=pd.DataFrame(starts, pd.Index(np.arange(len(starts["chosen"])), name="start")),
+        selection=scores,
+        scored_rows=int(scored_rows(problem.series).sum()),
+    )
+
+
 def _finish(prior: Prior | None, choice: Choice) -> Fit:
-    (_, spec, schema, problem), climbs, scores = choice
+    (_, spec, schema, _), climbs, scores = choice
     winner = best_start(climbs)
     best = climbs[winner]
     if best.status == Status.FAILED:
@@ -41,11 +72,9 @@ def _finish(prior: Prior | None, choice: Choice) -> Fit:
         cause += "Use the default prior or fewer regimes"
         if prior is not None or not schema.continuous:
             cause = "the objective stopped being finite. With an optimiser, lower its learning rate"
+        if not np.isfinite(best.trace[0]) and (spec.names_regimes or spec.fixed):
+            cause = "the data are impossible under known=, allowed=, initial= or fixed="
         raise ValueError(f"Every start failed: {cause}.")
-    [(log_likelihood, smoothed)] = run_all(_review, [(best.model, problem.series)])
-    smoothed = smoothed[:, : problem.regimes]
-    named_by_user = not isinstance(spec.initial, str | None)
-    order = np.arange(problem.regimes) if named_by_user else regime_order(problem.series, smoothed)
     starts = {
         "first_objective": [float(end.trace[0]) for end in climbs],
         "objective": [float(end.objective) for end in climbs],
@@ -53,16 +82,8 @@ def _finish(prior: Prior | None, choice: Choice) -> Fit:
         "status": [Status(int(end.status)).name.lower() for end in climbs],
         "chosen": np.arange(len(climbs)) == winner,
     }
-    return Fit(
-        spec=spec,
-        schema=schema,
-        prior=prior,
-        parameters=best.model.select(order),
-        log_likelihood=float(log_likelihood),
-        occupancy=smoothed.sum(axis=0)[order],
-        trace=np.array(best.trace[: best.iterations + 1]),
-        starts=pd.DataFrame(starts, pd.Index(np.arange(len(climbs)), name="start")),
-        selection=scores,
+    return _as_fit(
+        choice.candidate, best.model, prior, np.array(best.trace[: best.iterations + 1]), starts, scores
     )
 
 
@@ -76,11 +97,49 @@ def _optimiser(method: Any) -> Optimiser | None:
     return None
 
 
+def _one_model(spec: Spec | Sequence[Spec], start: Start) -> Spec:
+    if not isinstance(start, Fit | Mapping):
+        raise TypeError(f"Expected a Fit, or values by the name of the parameter; got {start!r}.")
+    first, *others = as_list(spec)
+    regimes = (start.regimes,) if isinstance(start, Fit) else first.regimes
+    if others or len(regimes) > 1 or regimes[0] not in first.regimes:
+        raise ValueError("Given parameters or an earlier fit need one spec, with their number of regimes.")
+    return dataclasses.replace(first, regimes=regimes)
+
+
+def _only(candidates: list[Candidate]) -> Candidate:
+    if len(candidates) > 1:
+        raise ValueError("Given parameters, or an earlier fit, go with one Z, not with z='auto'.")
+    return candidates[0]
+
+
+def from_parameters(
+    data: Data, spec: Spec, params: Mapping[str, Any], *, sequence: Hashable | None = None
+) -> Fit:
+    """The model with these parameters, named as in `Fit.params`. `data` gives the columns and levels."""
+    with jax.enable_x64(True):
+        candidate = _only(list_candidates(arrange(data, sequence), [_one_model(spec, params)], sequence))
+        model = with_given(candidate.problem.blank, candidate.schema, params)
+        given = by_parameter(model, {name: value for name, value in params.items() if name != GRAPHS})
+        cells = free_cells(model)
+        if lacking := [
+            name for name, free in cells.items() if (free & np.isnan(given.get(name, np.nan))).any()
+        ]:
+            raise ValueError(
+                f"params lacks values for {', '.join(lacking)}. To fit them, use fit(start=params)."
+            )
+        candidate = candidate._replace(problem=candidate.problem._replace(is_start=True))
+        starts = {"objective": np.zeros(0), "status": [], "chosen": np.zeros(0, bool)}
+        result = _as_fit(candidate, model, None, np.zeros(1), starts, None)
+    return dataclasses.replace(result, trace=np.array([result.log_likelihood]))
+
+
 def fit_many(
     datasets: Iterable[Data],
     spec: Spec | Sequence[Spec],
     *,
     sequence: Hashable | None = None,
+    start: Start | None = None,
     restarts: int = RESTARTS,
     prior: Prior | None = DEFAULT_PRIOR,
     method: Literal["em"] | Optimiser = "em",
@@ -93,7 +152,7 @@ def fit_many(
     """What `fit` would give for each data set, computed as one batch."""
     if isinstance(datasets, pd.DataFrame | pd.Series | Mapping):
         raise TypeError(f"fit_many takes a list of data sets; got one {type(datasets).__name__}.")
-    specs = as_list(spec)
+    specs = as_list(spec) if start is None else [_one_model(spec, start)]
     if not isinstance(prior, Prior | None):
         raise TypeError(f"prior must be a jaxregime.Prior or None; got {prior!r}.")
     if criterion not in ("cv", "bic", "aic"):
@@ -115,7 +174,11 @@ def fit_many(
     with jax.enable_x64(True):
         for number, data in enumerate(datasets):
             with naming(names[number]):
-                prepared.append(list_candidates(arrange(data, sequence), specs, sequence))
+                rows = arrange(data, sequence)
+                offered = list_candidates(rows, specs, sequence)
+                prepared.append(
+                    offered if start is None else [starting_from(start, _only(offered), rows, settings)]
+                )
         for block in _blocks(prepared, restarts):
             for choice in choose_and_fit(block, settings, criterion):
                 with naming(names[len(fits)]):
@@ -134,6 +197,7 @@ def fit(
     spec: Spec | Sequence[Spec],
     *,
     sequence: Hashable | None = None,
+    start: Start | None = None,
     restarts: int = RESTARTS,
     prior: Prior | None = DEFAULT_PRIOR,
     method: Literal["em"] | Optimiser = "em",
@@ -149,6 +213,7 @@ def fit(
         data: a DataFrame, a Series or an array, with a row per time step.
         spec: from `hmm`, `hsmm`, `sdo_hmm`, `multi_hmm` or `gbn_hmm`, or a list to choose from.
         sequence: the column that separates the series.
+        start: an earlier `Fit`, or values by the name of the parameter. It is then the only start.
         restarts: the number of starts.
         prior: None is plain maximum likelihood.
         method: "em" or an optax optimiser.
@@ -162,6 +227,7 @@ def fit(
         [data],
         spec,
         sequence=sequence,
+        start=start,
         restarts=restarts,
         prior=prior,
         method=method,

@@ -1,23 +1,27 @@
 """A posterior distribution, with the user's labels."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 from scipy.special import logsumexp
 
 from jaxregime.learn.batches import run_all
 from jaxregime.model import forecasting, inference
-from jaxregime.model.parameters import in_units, parameters, with_parameters
+from jaxregime.model.parameters import parameters, with_parameters
+from jaxregime.model.paths import sample_paths
 from jaxregime.model.regime_model import RegimeModel
+from jaxregime.parts.emissions.base import mixed_moments
 from jaxregime.parts.series import Series
-from jaxregime.tables import saving
+from jaxregime.tables import future, saving
 from jaxregime.tables.frames import forecast_frame, step_index
+from jaxregime.tables.live import Live
 from jaxregime.tables.result import Fit
 from jaxregime.tables.rows import Data, Rows
 from jaxregime.tables.specs import check_count
@@ -25,6 +29,7 @@ from jaxregime.tables.specs import check_count
 MOST_R_HAT = 1.01
 FEWEST_EFFECTIVE_DRAWS = 400
 PREDICTIVE_DRAWS = 200
+_QUANTILE_PATHS = 2**16
 _MOST_SHOWN = 60
 
 
@@ -85,23 +90,51 @@ class Posterior:
     def __repr__(self) -> str:
         return f"<Posterior: {self.fit.spec.name}, {self.fit.regimes} regimes; {self.sampler}>"
 
-    def forecast(self, data: Data, steps: int = 1, draws: int = PREDICTIVE_DRAWS) -> pd.DataFrame:
-        """`Fit.forecast`, averaged over this many draws of the parameters."""
-        steps = check_count("steps", steps, most=10**6)
-        rows = self.fit.schema.arrange(data)
-        ends = np.flatnonzero(np.roll(rows.first, -1))
-        each = self._over_draws(partial(forecasting.forecast, steps=steps, origins=ends), rows, draws)
+    def forecast(
+        self,
+        data: Data,
+        steps: int = 1,
+        draws: int = PREDICTIVE_DRAWS,
+        *,
+        quantiles: Sequence[float] = (),
+        covariates: Data = None,
+    ) -> pd.DataFrame:
+        """`Fit.forecast`, averaged over this many draws of the parameters. Quantiles are simulated."""
+        schema, levels = self.fit.schema, forecasting.check_quantiles(quantiles)
+        rows = schema.arrange(data)
+        ahead: dict[str, Any] = {"steps": steps, "origins": rows.ends}
+        ahead["covariates"] = future.future_of(schema, self.fit.parameters, rows, steps, covariates)
+        each = self._over_draws(
+            lambda model, series, _: forecasting.forecast(model, series, **ahead), rows, draws
+        )
         if np.isnan(each.regimes).any():
             self.fit.filter(data)  # names the row
-        mixed = jax.tree.map(lambda x: x.mean(axis=0), each)
+        mixed, count = jax.tree.map(lambda x: x.mean(axis=0), each), len(each.regimes)
         if each.means is not None:
-            mixed = mixed._replace(variances=mixed.variances + each.means.var(axis=0))
-        return forecast_frame(self.fit.schema, step_index(rows, steps), mixed)
+            with jax.enable_x64(True):
+                circular = forecasting.marginals_of(self.fit.parameters).circular
+                mix = partial(mixed_moments, jnp.full(count, 1 / count), circular=circular)
+                means, variances = jax.device_get(jax.vmap(jax.vmap(mix, 1), 1)(each.means, each.variances))
+            mixed = mixed._replace(means=means, variances=variances)
+        if each.means is not None and len(levels):
+            paths = future.check_draws(steps, -(-_QUANTILE_PATHS // count), count * len(rows.ends))
+
+            def draw(model: RegimeModel, series: Series, number: int) -> jax.Array:
+                return sample_paths(model, series, jax.random.key(number), draws=paths, **ahead).values
+
+            found = np.quantile(
+                self._over_draws(draw, rows, draws), levels, axis=(0, 3), method="inverted_cdf"
+            )
+            error = max(mixed.standard_error, _QUANTILE_PATHS**-0.5)
+            mixed = mixed._replace(quantiles=np.moveaxis(found, 0, 2), standard_error=error)
+        return forecast_frame(schema, step_index(rows.series_names, steps), mixed, quantiles)
 
     def log_predictive(self, data: Data, draws: int = PREDICTIVE_DRAWS) -> pd.Series:
         """log p(row | earlier rows), averaged over draws. New rows do not update the parameters."""
         rows = self.fit.schema.arrange(data)
-        each = self._over_draws(lambda *given: inference.filter_regimes(*given).log_predictive, rows, draws)
+        each = self._over_draws(
+            lambda *given: inference.filter_regimes(*given[:2]).log_predictive, rows, draws
+        )
         scores = logsumexp(each[:, : len(rows.first)], axis=0) - np.log(len(each))
         return pd.Series(scores, rows.frame.index, name="log_predictive")
 
@@ -132,34 +165,37 @@ class Posterior:
         """Write the posterior to exactly this path. An interrupted save leaves the old file whole."""
         saving.write(path, vars(self) | {"fit": vars(self.fit)})
 
-    def _over_draws(self, function: Callable[[RegimeModel, Series], Any], rows: Rows, draws: int) -> Any:
+    def _over_draws(self, function: Callable[[RegimeModel, Series, int], Any], rows: Rows, draws: int) -> Any:
         flat = {name: x.reshape(-1, *x.shape[2:]) for name, x in self.standardised.items()}
         total = len(next(iter(flat.values())))
         spread = np.linspace(0, total - 1, min(check_count("draws", draws), total)).astype(int)
         with jax.enable_x64(True):
             template = self.fit.parameters
             series = jax.device_put(self.fit.schema.encode(rows, template))
-            models = [(with_parameters(template, {name: x[i] for name, x in flat.items()}),) for i in spread]
+            models = [
+                (with_parameters(template, {name: x[i] for name, x in flat.items()}), i) for i in spread
+            ]
             return jax.tree.map(
-                lambda *x: np.stack(x), *run_all(lambda model: function(model, series), models)
+                lambda *x: np.stack(x),
+                *run_all(lambda model, number: function(model, series, number), models),
             )
 
 
 def in_users_units(fit: Fit, standardised: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
     def convert(values: dict) -> dict:
-        return parameters(in_units(with_parameters(fit.parameters, values), *fit.schema.units))
+        return parameters(with_parameters(fit.parameters, values).in_units(fit.schema.units))
 
     with jax.enable_x64(True):
         converted = jax.vmap(jax.vmap(convert))(standardised)
         return {name: np.array(converted[name]) for name in parameters(fit.parameters)}
 
 
-def _rebuild(**contents: Any) -> Fit | Posterior:
+def _rebuild(**contents: Any) -> Fit | Posterior | Live:
     if "fit" not in contents:
         return Fit(**contents)
-    return Posterior(Fit(**contents.pop("fit")), **contents)
+    return (Live.from_saved if "state" in contents else Posterior)(Fit(**contents.pop("fit")), **contents)
 
 
 def load(path: str | os.PathLike[str]) -> Any:
-    """Open a `Fit` or a `Posterior` that `save` wrote."""
+    """Open a `Fit`, a `Posterior` or a `Live` filter that `save` wrote."""
     return saving.read(path, _rebuild)

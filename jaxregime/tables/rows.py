@@ -41,6 +41,20 @@ class Rows:
     frame: pd.DataFrame  # without the sequence column; its index labels the results
     first: np.ndarray  # rows at which a series starts
     series_names: pd.Index | None
+    dates: pd.Index | None = None
+
+    @property
+    def ends(self) -> np.ndarray:
+        """The last row of each series."""
+        return np.flatnonzero(np.roll(self.first, -1))
+
+    def instant(self, row: int) -> pd.Timestamp | None:
+        """The row's date, in a form that compares with any other."""
+        if self.dates is None:
+            return None
+        date = self.dates[row]
+        date = date.to_timestamp() if isinstance(date, pd.Period) else date
+        return date if date.tz is None else date.tz_convert(None)
 
     def describe(self, row: int) -> str:
         return f"row {show(self.frame.index[row])}"
@@ -50,6 +64,11 @@ class Rows:
             row = int(wrong.argmax())
             cell = show(self.frame[name].iloc[row])
             raise ValueError(f"Column {show(name)} holds {cell} at {self.describe(row)}, {cause}.")
+
+    def refuse_impossible(self, impossible: np.ndarray) -> None:
+        if impossible.any():
+            row = self.describe(int(impossible.argmax()))
+            raise ValueError(f"The model gives {row} a probability of zero, so it has no regime.")
 
 
 def _as_frame(data: Data, names: Sequence[Hashable] | None) -> pd.DataFrame:
@@ -152,10 +171,10 @@ def arrange(data: Data, sequence: Hashable | None = None, names: Sequence[Hashab
     if sequence is not None or not (dates is None or (dates.is_monotonic_increasing and dates.is_unique)):
         time = np.arange(len(frame)) if dates is None else dates.asi8
         order = np.lexsort((time, owner))
-        frame, owner = frame.iloc[order], owner[order]
+        frame, owner, dates = frame.iloc[order], owner[order], None if dates is None else dates[order]
         if (repeated := (np.diff(time[order]) == 0) & (np.diff(owner) == 0)).any():
             raise ValueError(
                 f"The date {show(frame.index[repeated.argmax()])} occurs more than once. "
                 "If the rows belong to several series, name the column that separates them with sequence=."
             )
-    return Rows(frame, np.concatenate([[True], owner[1:] != owner[:-1]]), series_names)
+    return Rows(frame, np.concatenate([[True], owner[1:] != owner[:-1]]), series_names, dates)

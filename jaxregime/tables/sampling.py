@@ -21,9 +21,9 @@ from jaxregime.kernels.particles.bootstrap import BootstrapFilter
 from jaxregime.kernels.particles.discrete import DiscreteFilter
 from jaxregime.model.ages import first_ages, fixed_ages, law_ages, uncapped_ages
 from jaxregime.model.inference import QUANTILES, smooth_regimes
-from jaxregime.model.parameters import supports
-from jaxregime.parts.supports import Covariance, Simplex, count_parameters
+from jaxregime.parts.supports import count_parameters
 from jaxregime.tables.checkpoint import Checkpoint
+from jaxregime.tables.estimates import cell_names, free_cells
 from jaxregime.tables.fitting import fit
 from jaxregime.tables.frames import quantile_names
 from jaxregime.tables.posterior import Posterior, in_users_units
@@ -45,7 +45,7 @@ def _sampler(
     ages = first_ages(model, rows)
     if method is None:
         few = size <= (_MOST_FOR_PMMH_IF_LONG if ages > _LONG_AGES else _MOST_FOR_PMMH)
-        method = "pmmh" if few and not fixed_ages(model) else "nuts"
+        method = "pmmh" if few and not fixed_ages(model) and model.logit is None else "nuts"
     steps = {"pmmh": -(-size // 3), "gibbs": 1, "nuts": 1}[method]
     sampler = Sampler(
         method,
@@ -53,7 +53,7 @@ def _sampler(
         warmup,
         steps,
         ages,
-        max(law_ages(model), uncapped_ages(model, rows)),
+        max(law_ages(model), 0 if model.logit else uncapped_ages(model, rows)),
     )
     return (
         running.with_enough_particles(target, sampler, seed)
@@ -80,8 +80,9 @@ def _is_shared(prior: Any, parameter_dimensions: int) -> bool:
 def _interchangeable(start: Fit, target: Target, priors: Mapping[str, Any]) -> np.ndarray:
     """Which regimes may swap labels: none that the user told apart, and none whose networks differ."""
     dimensions = {site.name: len(site.prior.shape()) for site in target.prior.sites}
-    named = not isinstance(start.spec.initial, str | None)
-    if named or not all(_is_shared(prior, dimensions[name]) for name, prior in priors.items()):
+    if start.spec.names_regimes or not all(
+        _is_shared(prior, dimensions[name]) for name, prior in priors.items()
+    ):
         return np.eye(start.regimes, dtype=bool)
     edges = [set(graph.edges) for graph in start.graphs]
     return np.array([[one == other for other in edges] for one in edges])
@@ -89,20 +90,13 @@ def _interchangeable(start: Fit, target: Target, priors: Mapping[str, Any]) -> n
 
 def _estimates(start: Fit, standardised: dict[str, np.ndarray]) -> pd.DataFrame:
     """A row for each number that is free to vary."""
-    names, columns, kinds = [], [], supports(start.parameters)
-    for name, values in in_users_units(start, standardised).items():
-        free, support = np.ones(values.shape[2:], bool), kinds[name]
-        if isinstance(support, Simplex):
-            free = np.asarray(support.allowed)
-            free = free & (free.sum(axis=-1, keepdims=True) > 1)
-        free = np.tril(free) if isinstance(support, Covariance) else free
-        names += [f"{name}{cell.tolist()}" for cell in np.argwhere(free)]
-        columns.append(values[:, :, free])
-    values = np.concatenate(columns, axis=-1)
+    cells = free_cells(start.parameters)
+    by_name = in_users_units(start, standardised)
+    values = np.concatenate([by_name[name][:, :, free] for name, free in cells.items()], axis=-1)
     quantiles = np.quantile(values, QUANTILES, axis=(0, 1))
     table = [values.mean(axis=(0, 1)), values.std(axis=(0, 1)), *quantiles, *review.diagnose(values)]
     return pd.DataFrame(
-        np.column_stack(table), names, ["mean", "sd", *quantile_names(QUANTILES), "r_hat", "ess"]
+        np.column_stack(table), cell_names(cells), ["mean", "sd", *quantile_names(QUANTILES), "r_hat", "ess"]
     )
 
 

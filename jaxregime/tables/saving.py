@@ -15,23 +15,16 @@ import jax
 import numpy as np
 import pandas as pd
 
-from jaxregime.model.regime_model import RegimeModel
-from jaxregime.parts.durations import DurationTable, Geometric, NegativeBinomial, Poisson
-from jaxregime.parts.emissions.categorical import Categorical
-from jaxregime.parts.emissions.diagonal_gaussian import DiagonalGaussian
-from jaxregime.parts.emissions.gaussian import Gaussian
-from jaxregime.parts.emissions.network import Network
-from jaxregime.parts.emissions.product import Product
-from jaxregime.parts.initial import FixedStart, FreeStart, StationaryStart
+from jaxregime.parts.base import AbstractPart
+from jaxregime.parts.emissions.from_numpyro import descendants
 from jaxregime.parts.pooling import Pool
 from jaxregime.parts.prior import Prior
-from jaxregime.parts.transitions import ConstantTransition, DrivenTransition
 from jaxregime.tables.columns import CategoricalColumn, ContinuousColumn
 from jaxregime.tables.schema import Schema
 from jaxregime.tables.specs import Spec
 
-# Renaming, adding or removing a field of a class below is a new version, and needs a migration.
-FORMAT_VERSION = 3
+# Renaming, adding or removing a field of a part or a record is a new version, and needs a migration.
+FORMAT_VERSION = 4
 # By version: the fields that it added, and what they are in an older file.
 _ADDED_FIELDS: dict[int, dict[str, dict[str, Any]]] = {
     2: {
@@ -40,18 +33,37 @@ _ADDED_FIELDS: dict[int, dict[str, dict[str, Any]]] = {
         "Spec": {"duration": None, "censored": True},
     },
     3: {"Prior": {"pooling": 0.0}, "DrivenTransition": {"training_term": None}},
+    4: {
+        "RegimeModel": {"fixed": None, "tied": None},
+        **{
+            law: {"hazard_slopes": None}
+            for law in ("Geometric", "Poisson", "NegativeBinomial", "DurationTable")
+        },
+        "Spec": {
+            **{"lags": 0, "mean_adjusted": False, "regressors": [], "covariates": [], "components": 2},
+            **{"tied": [], "fixed": None, "allowed": None, "known": None},
+        },
+        "Schema": {"given": [], "known": None},
+        "ContinuousColumn": {"own_law": None},
+    },
 }
-_CLASSES = {
-    kind.__name__: kind
-    for kind in (
-        *(RegimeModel, StationaryStart, FixedStart, FreeStart, ConstantTransition, DrivenTransition),
-        *(Categorical, DiagonalGaussian, Gaussian, Network, Product),
-        *(Geometric, Poisson, NegativeBinomial, DurationTable),
-        *(Pool, Prior, Spec, Schema, CategoricalColumn, ContinuousColumn),
-    )
-}
+_RECORDS = (Pool, Prior, Spec, Schema, CategoricalColumn, ContinuousColumn)
 
 Loaded = TypeVar("Loaded")
+
+
+def _class_named(name: str) -> type:
+    """One of the package's or else, for a family of the user's own, the newest that Python knows."""
+    found = [kind for kind in (*_RECORDS, *descendants(AbstractPart)) if kind.__name__ == name]
+    if not found:
+        raise NameError(
+            f"The file holds a {name}, which is not part of jaxregime. Define or import it first."
+        )
+    return min(found, key=lambda kind: not _is_ours(kind))
+
+
+def _is_ours(kind: type) -> bool:
+    return kind.__module__.startswith("jaxregime.")
 
 
 def _labels(index: pd.Index) -> Any:
@@ -95,7 +107,11 @@ def _describe(value: Any, name: str, arrays: dict[str, np.ndarray]) -> Any:
         return {"interval": _describe((value.left, value.right, value.closed), name, arrays)}
     if isinstance(value, datetime.date):
         return {"timestamp" if isinstance(value, datetime.datetime) else "date": value.isoformat()}
-    if _CLASSES.get(type(value).__name__) is type(value):
+    if isinstance(value, (AbstractPart, *_RECORDS)):
+        if _is_ours(_class_named(type(value).__name__)) != _is_ours(type(value)):
+            raise TypeError(
+                f"Cannot save your {type(value).__name__}, since jaxregime has one too. Rename it."
+            )
         parts = {
             field.name: within(getattr(value, field.name), field.name) for field in dataclasses.fields(value)
         }
@@ -128,13 +144,21 @@ def _rebuild(described: Any, arrays: Mapping[str, np.ndarray]) -> Any:
             return datetime.date.fromisoformat(text)
         case {"class": name, "fields": parts}:
             # Constructors would convert the arrays to the caller's floating type.
-            value: Any = object.__new__(_CLASSES[name])
+            value: Any = object.__new__(_class_named(name))
             for field in dataclasses.fields(value):
                 object.__setattr__(value, field.name, _rebuild(parts[field.name], arrays))
             return value
         case dict():
             raise KeyError(", ".join(described))
     return described
+
+
+def _named_items(described: dict[str, Any]) -> list[list]:
+    return [item for item in described.get("mapping", []) if isinstance(item[0], str)]
+
+
+def _rows_of(occupancy: dict[str, str], arrays: dict[str, np.ndarray]) -> int:
+    return round(arrays[occupancy["array"]].sum())
 
 
 def _migrate(described: Any, version: int, arrays: dict[str, np.ndarray]) -> Any:
@@ -153,6 +177,10 @@ def _migrate(described: Any, version: int, arrays: dict[str, np.ndarray]) -> Any
         name = fields["probs"]["array"]
         fields["column"] = _describe(np.array(fields["column"], np.int32), f"{name}.column", arrays)
         fields["pool"] = _describe(Pool.blank(arrays[name]), f"{name}.pool", arrays)
+    if version < 4 and "occupancy" in described:
+        described["scored_rows"] = _rows_of(described["occupancy"], arrays)
+    if version < 4 and {"occupancy", "parameters"} <= (inner := dict(_named_items(described))).keys():
+        described["mapping"].append(["scored_rows", _rows_of(inner["occupancy"], arrays)])
     for later in range(version + 1, FORMAT_VERSION + 1):
         if added := _ADDED_FIELDS[later].get(described.get("class", "")):
             described["fields"] |= added

@@ -9,16 +9,18 @@ import numpy as np
 
 from jaxregime.parts.emissions.network import Search
 from jaxregime.parts.emissions.network_scores import Score
-from jaxregime.tables.columns import FAMILIES
 from jaxregime.tables.cuts import CutRule
+from jaxregime.tables.families import as_family
 
 MOST_REGIMES = 256
 MOST_Z_LEVELS = 100
+MOST_LAGS = MOST_COMPONENTS = 256
 AUTO = "auto"  # as `z`, unless a column has that name
 
 Regimes = int | Iterable[int]
 Edge = tuple[Hashable, Hashable]
-Emission = str | Mapping[Hashable, str] | None
+Emission = Any  # a family, a mapping from column to family, or None
+Columns = Hashable | list[Hashable]
 Initial = Literal["stationary", "free", "uniform"] | Sequence[float] | None
 Duration = Literal["poisson", "negative_binomial", "geometric", "table"]
 Cuts = CutRule | Mapping[Hashable, CutRule] | None
@@ -29,6 +31,15 @@ class SharedOptions(TypedDict, total=False):
     initial: Initial
     cuts: Cuts  # a rule for every continuous column, or a mapping from column to rule
     censored: bool  # with durations, whether a series may start within a spell
+    lags: int  # on how many earlier rows the normal columns are regressed
+    mean_adjusted: bool  # whether each lag is measured from the mean of its own regime, as Hamilton does
+    regressors: Columns  # given columns on which the normal columns are regressed
+    covariates: Columns  # given columns that drive the move to the next row
+    components: int  # of a mixture
+    tied: str | Iterable[Hashable] | Mapping[str, Any]  # parameters or regressors that do not switch
+    fixed: Mapping[str, Any]  # values by the name of the parameter; NaN is left free
+    allowed: Any  # "left_to_right", or a matrix of the moves that may happen
+    known: Hashable  # a column that gives the regime of some rows
 
 
 class Options(SharedOptions, total=False):
@@ -58,12 +69,17 @@ class Spec:
     search: Search = "auto"
     duration: Duration | None = None
     censored: bool = True
+    lags: int = 0
+    mean_adjusted: bool = False
+    regressors: tuple[Hashable, ...] = ()
+    covariates: tuple[Hashable, ...] = ()
+    components: int = 2
+    tied: tuple[Hashable, ...] | Mapping[str, Any] = ()
+    fixed: Mapping[str, Any] | None = None
+    allowed: Any = None
+    known: Hashable | None = None
 
     def __post_init__(self) -> None:
-        families = self.emission.values() if isinstance(self.emission, Mapping) else [self.emission]
-        for family in families:
-            if family is not None and family not in FAMILIES:
-                raise ValueError(f"Unknown emission {family!r}. Choose from {', '.join(FAMILIES)}.")
         if isinstance(self.initial, str):
             if self.initial not in ("stationary", "free", "uniform"):
                 raise ValueError(
@@ -81,6 +97,32 @@ class Spec:
             raise ValueError(f"censored is True or, with a duration, False; got {self.censored!r}.")
         if self.max_parents is not None:
             check_count("max_parents", self.max_parents, least=0)
+        check_count("lags", self.lags, least=0, most=MOST_LAGS)
+        check_count("components", self.components, most=MOST_COMPONENTS)
+        if self.mean_adjusted and (not self.lags or self.regressors or self.duration):
+            raise ValueError("mean_adjusted needs lags, and takes neither regressors nor a duration.")
+        if not isinstance(self.fixed, Mapping | None):
+            raise ValueError(f"fixed maps names of parameters to their values; got {self.fixed!r}.")
+        if len(self.regimes) > 1 and any(map(np.ndim, (self.fixed or {}).values())):
+            raise ValueError("Values that are fixed regime by regime need one number of regimes.")
+        if self.allowed is not None and not self.is_left_to_right:
+            shape = np.shape(self.allowed)
+            if shape != self.regimes * 2 or not np.any(self.allowed, axis=1).all():
+                raise ValueError(
+                    "allowed is 'left_to_right' or, for one number of regimes, a square matrix that allows "
+                    f"a move from each; got {self.allowed!r}."
+                )
+
+    @property
+    def is_left_to_right(self) -> bool:
+        return isinstance(self.allowed, str) and self.allowed == "left_to_right"
+
+    @property
+    def names_regimes(self) -> bool:
+        """Whether the user has told the regimes apart, so that they keep their numbers."""
+        by_values = any(np.ndim(value) for value in (self.fixed or {}).values())
+        by_rules = self.allowed is not None or self.known is not None
+        return by_values or by_rules or not isinstance(self.initial, str | None)
 
     @property
     def name(self) -> str:
@@ -115,6 +157,16 @@ def _build(regimes: Regimes, z: Hashable | None, networks: bool, options: Mappin
     own: dict[str, Any] = {
         name: dict(value) if isinstance(value, Mapping) else value for name, value in options.items()
     }
+    for name in {"regressors", "covariates", "tied"} & set(own):
+        if not isinstance(given := own[name], Mapping):
+            several = isinstance(given, Iterable) and not isinstance(given, str)
+            own[name] = tuple(given) if several else (given,) * (given is not None)
+    if isinstance(emission := own.get("emission"), Mapping):
+        own["emission"] = {name: family and as_family(family) for name, family in emission.items()}
+    elif emission is not None:
+        own["emission"] = as_family(emission)
+    if isinstance(own.get("fixed"), Mapping):
+        own["fixed"] = {name: np.array(value, float) for name, value in own["fixed"].items()}
     return Spec(tuple(counts), z, networks, **{**own, **edges})
 
 

@@ -7,11 +7,13 @@ import pandas as pd
 
 from jaxregime.learn.ordering import NEARLY_EMPTY_ROWS
 from jaxregime.tables.columns import CategoricalColumn, Column
+from jaxregime.tables.estimates import point_estimates
 
 if TYPE_CHECKING:
     from jaxregime.tables.result import Fit
 
 _NEARLY_EMPTY_SHARE = 0.001
+_MOST_PARAMETERS = 80
 _SAME_OBJECTIVE = 0.05
 
 
@@ -20,6 +22,28 @@ def _family(column: Column) -> str:
         return column.family
     cut = "" if column.cuts is None else f", cut at {', '.join(f'{cut:.4g}' for cut in column.cuts)}"
     return f"categorical, {len(column.levels)} levels{cut}"
+
+
+def _columns(fit: "Fit") -> str:
+    roles = [(column.name, _family(column)) for column in fit.schema.columns]
+    roles += [(name, "regressor") for name in fit.spec.regressors]
+    roles += [(name, "covariate") for name in fit.spec.covariates]
+    if (known := fit.schema.known) is not None:
+        roles.append(
+            (known.name, ", ".join(f"{label} is regime {n}" for n, label in enumerate(known.levels)))
+        )
+    return "\n".join(f"{name}: {role}" for name, role in roles)
+
+
+def _parameters(fit: "Fit") -> str | None:
+    """For models that the other sections do not spell out."""
+    spec = fit.spec
+    plain = all(column.family in ("gaussian", "diagonal_gaussian") for column in fit.schema.continuous)
+    if plain and not (spec.lags or spec.regressors or fit.parameters.logit):
+        return None
+    table = point_estimates(fit)
+    shown = table[~table.index.str.match("emission_probs|hazards|transition_probs")]
+    return shown.to_string(float_format="{:.5g}".format, max_rows=_MOST_PARAMETERS)
 
 
 def _by_regime(fit: "Fit") -> str:
@@ -62,15 +86,21 @@ def summarise(fit: "Fit") -> str:
     head = (
         f"{fit.spec.name} with {fit.regimes} regime{'s' * (fit.regimes > 1)} "
         f"on {fit.occupancy.sum():,.0f} rows\n"
-        f"Log likelihood {fit.log_likelihood:.3f}; {fit.message}; "
-        f"{agreeing} of {len(objectives)} starts reached this fit"
+        f"Log likelihood {fit.log_likelihood:.3f}; {fit.message}"
+        f"{f'; {agreeing} of {len(objectives)} starts reached this fit' * bool(len(objectives))}\n"
+        f"{fit.parameter_count} parameters; AIC {fit.aic:.1f}; BIC {fit.bic:.1f}"
     )
-    driven = "" if fit.spec.z is None else f", by the level of {fit.spec.z} in the row before"
+    model = fit.parameters
+    driven = "" if model.z_level is None else f", by the level of {fit.spec.z} in the row before"
+    if at_means := [*[fit.spec.z] * (model.z_value is not None), *fit.spec.covariates]:
+        driven += f", with {', '.join(map(str, at_means))} at the mean"
+    regressed = ", with lags and regressors at their means" * bool(fit.spec.lags or fit.spec.regressors)
     driven = driven if fit.spec.duration is None else f" when a spell ends{driven}"
     several = fit.selection is not None and fit.selection.index.nlevels > 1
     sections = {
-        "Columns": "\n".join(f"{column.name}: {_family(column)}" for column in fit.schema.columns),
-        "Regimes": _by_regime(fit),
+        "Columns": _columns(fit),
+        f"Regimes{regressed * (not fit.spec.mean_adjusted)}": _by_regime(fit),
+        "Parameters": _parameters(fit),
         "Networks, with -- where the data cannot tell the direction": _edges(fit)
         if fit.spec.networks
         else None,

@@ -1,6 +1,6 @@
 """What follows a row, given the rows up to it.
 
-The first move knows the row's Z. Later ones average over `log_levels`, the Z that each regime emits.
+The first move knows the row's Z. Later ones average over the Z that each regime emits.
 """
 
 import functools
@@ -20,38 +20,40 @@ from jaxregime.kernels.semi_markov.spells import Moves, Path, Rows, Spells, log_
 _ENDLESS = 2**30  # rows; a quantile beyond this is infinite
 
 
-def _move(spells: Spells, states: Float[Array, "K D"], row: Rows) -> forward.Flows:
-    moves, driver = jax.tree.map(jnp.exp, (spells.log_moves, row.driver))
+def _move(log_moves: Moves, states: Float[Array, "K D"], row: Rows) -> forward.Flows:
+    """Of `row`, only what drives the move is read."""
+    moves, driver = jax.tree.map(jnp.exp, (log_moves, row.driver))
     return forward.flows(SCALED, moves, states, jnp.ones_like(states[:, 0]), row._replace(driver=driver))
 
 
-def _forecast(
-    steps: int, arithmetic: Arithmetic, spells: Spells, log_levels: Array | None, origins: Array
-) -> tuple[Summary, Array]:
+def _next_states(arithmetic: Arithmetic, spells: Spells, origins: Array) -> tuple[Summary, Array]:
     def visit(picked: Array, number: Array, block: Block) -> tuple[Array, None]:
         owner, position = jnp.divmod(origins, len(block.mass))
         return jnp.where((owner == number)[:, None, None], block.filtered(arithmetic)[position], picked), None
 
-    def from_origin(states: Array, row: Rows) -> tuple[Array, Array]:
-        def step(states: Array, _: None) -> tuple[Array, tuple[Array, Array]]:
-            regimes = fold_sum(states)
-            following = _move(spells, states / row_sum(regimes), row._replace(choice=None, driver=log_levels))
-            return following.following, (normalise(regimes), states[:, -1])
-
-        return lax.scan(step, _move(spells, states, row).following, length=steps)[1]
-
     nothing = jnp.zeros((len(origins), *spells.log_initial.shape), spells.log_initial.dtype)
     summary, filtered, _ = forward.run_forward(spells, forward.prepare(spells, arithmetic), visit, nothing)
-    regimes, oldest = jax.vmap(from_origin)(filtered, jax.tree.map(lambda x: x[origins], spells.rows))
-    doubt = lax.stop_gradient(row_sum(oldest.sum(axis=1) * spells.drift[None]).max())
-    return summary._replace(doubt=summary.doubt + doubt), regimes
+    rows = jax.tree.map(lambda x: x[origins], spells.rows)
+    return summary, jax.vmap(lambda *given: _move(spells.log_moves, *given).following)(filtered, rows)
 
 
-def forecast_regimes(
-    spells: Spells, log_levels: Float[Array, "Z K"] | None, origins: Int[Array, " O"], steps: int
-) -> tuple[Summary, Float[Array, "O H K"]]:
-    """P(regime) at each step past each origin."""
-    return in_either_arithmetic(functools.partial(_forecast, steps))(spells, log_levels, origins)
+def next_states(spells: Spells, origins: Int[Array, " O"]) -> tuple[Summary, Float[Array, "O K D"]]:
+    """P(regime, age) on the row after each origin."""
+    return in_either_arithmetic(_next_states)(spells, origins)
+
+
+def regimes_ahead(
+    log_moves: Moves, log_levels: Float[Array, "Z K"] | None, states: Float[Array, "K D"], steps: int
+) -> tuple[Float[Array, "H K"], Float[Array, ""]]:
+    """P(regime) at each step, from the first's, and the doubt. Without levels, each step has its moves."""
+
+    def step(states: Array, number: Array) -> tuple[Array, tuple[Array, Array]]:
+        regimes, choice = fold_sum(states), jnp.minimum(number, len(log_moves.jump) - 1)
+        row = Rows(regimes, number, number, number, choice if log_levels is None else None, log_levels)
+        return _move(log_moves, states / row_sum(regimes), row).following, (normalise(regimes), states[:, -1])
+
+    regimes, oldest = lax.scan(step, states, jnp.arange(steps, dtype=jnp.int32))[1]
+    return regimes, lax.stop_gradient(row_sum(oldest.sum(axis=0) * log_moves.drift))
 
 
 class Wait(NamedTuple):
@@ -60,8 +62,9 @@ class Wait(NamedTuple):
     log_stay: Float[Array, "K D"]
 
     @classmethod
-    def of(cls, log_moves: Moves, log_levels: Float[Array, "Z K"] | None) -> "Wait":
-        log_stay = log_moves.stay + (0 if log_levels is None else log_levels[..., None])
+    def of(cls, log_moves: Moves) -> "Wait":
+        """From the log chances of each level of Z and of each move together."""
+        log_stay = log_moves.stay
         # Rounding must not make an unending spell end, or grow.
         ending = (log_moves.leave > -jnp.inf).any(axis=0)
         return cls(jnp.where(ending, jnp.clip(log_sum_exp(jnp.moveaxis(log_stay, 0, -1)), -1e3, 0), 0))
@@ -121,10 +124,10 @@ def _first_spell(wait: Wait, log_initial: Float[Array, "K D"]) -> Float[Array, "
 
 
 def remaining_on_path(
-    spells: Spells, log_levels: Array | None, path: Path, key: PRNGKeyArray, ignore_first_age: bool
+    spells: Spells, wait: Wait, path: Path, key: PRNGKeyArray, ignore_first_age: bool
 ) -> Float[Array, " T"]:
     """With `ignore_first_age`, a spell that spans its series goes on as one of unknown age would."""
-    rows, wait, (regimes, ages) = spells.rows, Wait.of(spells.log_moves, log_levels), path
+    rows, (regimes, ages) = spells.rows, path
     number = jnp.arange(len(regimes), dtype=jnp.int32)
     log_stay = jax.vmap(functools.partial(log_moves_from, spells.log_moves))(rows, regimes, ages)[0]
     if ignore_first_age:  # its age on the path may be a lumped one
@@ -153,13 +156,13 @@ class Remaining(NamedTuple):
 
 def staying(spells: Spells, states: Float[Array, "B K D"], rows: Rows) -> Float[Array, "B K D"]:
     """The weights that `Wait` takes."""
-    return row_sum(jax.vmap(lambda *row: _move(spells, *row).stays)(states, rows), axis=1)
+    return row_sum(jax.vmap(lambda *row: _move(spells.log_moves, *row).stays)(states, rows), axis=1)
 
 
 def _remaining(
-    steps: int, arithmetic: Arithmetic, spells: Spells, log_levels: Array | None, levels: Array
+    steps: int, arithmetic: Arithmetic, spells: Spells, wait: Wait, levels: Array
 ) -> tuple[Summary, Remaining]:
-    recursion, wait = forward.prepare(spells, arithmetic), Wait.of(spells.log_moves, log_levels)
+    recursion = forward.prepare(spells, arithmetic)
     blocks = jax.tree.map(recursion.to_blocks, spells.rows)
     to_oldest = jnp.maximum(spells.ages - 2 - jnp.arange(spells.ages, dtype=jnp.int32), 0)[None]
 
@@ -170,7 +173,7 @@ def _remaining(
         longer = lax.map(lambda more: row_sum(wait.outlasts(weights, more)), more)
         probs = jnp.maximum(-jnp.diff(longer, axis=0, prepend=1), 0)
         lumped = jnp.where(
-            block.rows.valid, row_sum(wait.outlasts(weights, to_oldest) * spells.drift[None]), 0
+            block.rows.valid, row_sum(wait.outlasts(weights, to_oldest) * spells.log_moves.drift[None]), 0
         )
         return jnp.maximum(doubt, lumped.max()), Remaining(wait.mean(weights), quantiles.T, probs.T)
 
@@ -180,6 +183,6 @@ def _remaining(
 
 
 def remaining(
-    spells: Spells, log_levels: Float[Array, "Z K"] | None, levels: Float[Array, " Q"], steps: int
+    spells: Spells, wait: Wait, levels: Float[Array, " Q"], steps: int
 ) -> tuple[Summary, Remaining]:
-    return in_either_arithmetic(functools.partial(_remaining, steps))(spells, log_levels, levels)
+    return in_either_arithmetic(functools.partial(_remaining, steps))(spells, wait, levels)

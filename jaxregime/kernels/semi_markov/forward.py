@@ -225,7 +225,9 @@ def run_forward(
     ):  # without Z, a first spell is lumped exactly until a later one could be
         counted &= (spells.positions >= spells.ages - 1)[:, None]
     doubt = lax.stop_gradient(
-        row_sum(long_sum(jnp.where(counted, arithmetic.share(oldest_exits, exits), 0).T) * spells.drift)
+        row_sum(
+            long_sum(jnp.where(counted, arithmetic.share(oldest_exits, exits), 0).T) * spells.log_moves.drift
+        )
     )
     return (
         Summary(jnp.where(is_log_zero(log_predictive), -jnp.inf, log_predictive), filtered, doubt, trusted),

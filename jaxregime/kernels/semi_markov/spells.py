@@ -17,6 +17,11 @@ class Moves(NamedTuple):
     leave: Float[Array, "Z K D"]
     jump: Float[Array, "Z K K"]  # where a spell that ends leads
 
+    @property
+    def drift(self) -> Float[Array, " K"]:
+        """Of logs: how much the chance of staying still changes where the ages are lumped."""
+        return jnp.abs(jnp.diff(finite_log(self.stay[..., -2:]))).max(axis=(0, 2))
+
 
 class Rows(NamedTuple):
     emission: Float[Array, "*T K"]
@@ -41,11 +46,6 @@ class Spells(NamedTuple):
     @property
     def ages(self) -> int:
         return self.log_initial.shape[1]
-
-    @property
-    def drift(self) -> Float[Array, " K"]:
-        """How much the chance of staying still changes where the ages are lumped."""
-        return jnp.abs(jnp.diff(finite_log(self.log_moves.stay[..., -2:]))).max(axis=(0, 2))
 
     @property
     def positions(self) -> Int[Array, " T"]:

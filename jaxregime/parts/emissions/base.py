@@ -1,15 +1,17 @@
 """What an emission family provides."""
 
 import abc
-from typing import NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import equinox as eqx
-import numpy as np
+import jax
+import jax.numpy as jnp
+from jax.scipy.special import ndtr
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from jaxregime.parts.base import AbstractPart
 from jaxregime.parts.prior import Prior
-from jaxregime.parts.series import Row, Series
+from jaxregime.parts.series import NO_INPUTS, Inputs, Row, Series
 
 
 class Weights(NamedTuple):
@@ -27,9 +29,38 @@ class Marginals(NamedTuple):
     variances: Float[Array, "K C"] | None = None
     probs: Float[Array, "K N L"] | None = None
     standard_error: float = 0.0  # a bound for `probs`, where they are simulated
+    circular: Bool[Array, " C"] | None = None  # angles; the variance is -2 log of the mean resultant length
+
+
+def mixed_moments(
+    weights: Float[Array, " M"], means: Float[Array, "M C"], variances: Array, circular: Array | None
+) -> tuple[Float[Array, " C"], Float[Array, " C"]]:
+    """The mean and the variance of a mixture."""
+
+    def average(x: Array) -> Array:
+        return jnp.where(weights[:, None] == 0, 0, weights[:, None] * x).sum(axis=0)
+
+    mean = average(means)
+    variance = average(variances + (means - mean[None]) ** 2)
+    if circular is None:
+        return mean, variance
+    east, north = (average(jnp.exp(-variances / 2) * part(means)) for part in (jnp.cos, jnp.sin))
+    return (
+        jnp.where(circular, jnp.arctan2(north, east), mean),
+        jnp.where(circular, -jnp.log(east**2 + north**2), variance),
+    )
+
+
+def tile(by_regime: Array, states: int, axis: int = -1) -> Array:
+    """A copy for each history of earlier regimes. State s is in regime s % K."""
+    return jnp.concatenate([by_regime] * (states // by_regime.shape[axis]), axis=axis)
 
 
 class AbstractEmission(AbstractPart):
+    """It has S states, which are its K regimes unless it has a `memory`."""
+
+    is_normal: ClassVar[bool] = False  # given the state and the row's other cells
+
     @property
     @abc.abstractmethod
     def regimes(self) -> int: ...
@@ -40,19 +71,57 @@ class AbstractEmission(AbstractPart):
         return 0
 
     @property
+    def lags(self) -> int:
+        """How many earlier rows it reads."""
+        return 0
+
+    @property
+    def regressors(self) -> int:
+        """How many covariates it reads."""
+        return 0
+
+    @property
+    def memory(self) -> int:
+        """On how many earlier regimes it depends."""
+        return 0
+
+    @property
+    def states(self) -> int:
+        return self.regimes ** (self.memory + 1)
+
+    @property
+    def network(self) -> Any:
+        """The part that has graphs, over the categorical columns and then the first continuous ones."""
+        return None
+
+    @property
     def discrete(self) -> "AbstractDiscrete | None":
         """The part that models the categorical columns."""
         return None
 
     @abc.abstractmethod
-    def log_prob(self, series: Series) -> Float[Array, "T K"]:
-        """log p(a row's observed cells | regime)."""
+    def log_prob(self, series: Series) -> Float[Array, "T S"]:
+        """log p(a row's observed cells | state)."""
 
     @abc.abstractmethod
-    def sample(self, key: PRNGKeyArray, regime: Int[Array, ""]) -> Row: ...
+    def sample(self, key: PRNGKeyArray, regime: Int[Array, ""], given: Inputs = NO_INPUTS) -> Row: ...
 
     @abc.abstractmethod
-    def marginals(self) -> Marginals: ...
+    def marginals(self) -> Marginals:
+        """By regime, with any inputs at zero."""
+
+    def conditionals(self, given: Inputs) -> Marginals:
+        """By state, given one row's inputs."""
+        return self.marginals()
+
+    def cdf(self, values: Float[Array, " C"], given: Inputs) -> Float[Array, "S C"]:
+        """The distribution function of each continuous column. This one is for normal columns."""
+        means, variances = map(jnp.asarray, self.conditionals(given)[:2])
+        return ndtr((values[None] - means) * jax.lax.rsqrt(variances))
+
+    def unscored(self, given: Inputs) -> Bool[Any, "*T #C"] | bool:
+        """The continuous cells that lack an input, and so have no density."""
+        return False
 
     @abc.abstractmethod
     def maximise(
@@ -60,9 +129,9 @@ class AbstractEmission(AbstractPart):
     ) -> Self:
         """The M-step. With `search`, a family that has a structure looks for a better one."""
 
-    def in_units(self, shift: Float[np.ndarray, " C"], scale: Float[np.ndarray, " C"]) -> Self:
-        """The emission of `shift + scale * column`, for each continuous column."""
-        return self
+    def started(self, series: Series, weights: Weights, prior: Prior, random: Float[Array, " R"]) -> Self:
+        """Starting values, whatever the present ones are. `random` holds uniform draws."""
+        return self.maximise(series, weights, prior, True)
 
 
 class AbstractDiscrete(AbstractEmission):

@@ -18,7 +18,7 @@ from jaxregime.parts.base import (
 )
 from jaxregime.parts.emissions.base import AbstractDiscrete, Marginals, Weights
 from jaxregime.parts.prior import Prior
-from jaxregime.parts.series import Row, Series
+from jaxregime.parts.series import NO_INPUTS, Inputs, Row, Series
 from jaxregime.parts.supports import Simplex
 
 
@@ -62,7 +62,7 @@ class Categorical(AbstractDiscrete):
         known = jax.nn.one_hot(level, self.probs.shape[-1], dtype=self.probs.dtype)
         return jnp.where(level[..., None] < 0, self.probs[:, column][None], known)
 
-    def sample(self, key: PRNGKeyArray, regime: Int[Array, ""]) -> Row:
+    def sample(self, key: PRNGKeyArray, regime: Int[Array, ""], given: Inputs = NO_INPUTS) -> Row:
         uniform = jax.random.uniform(key, self.cardinalities.shape, self.probs.dtype)
         return Row(uniform[:0], draw_level(uniform, self.probs[regime]))
 

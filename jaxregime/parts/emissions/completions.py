@@ -26,11 +26,15 @@ def list_completions(
     cardinalities: Int[np.ndarray, " N"],
     needed: np.ndarray,
     describe: Callable[[int], str],
+    by_row: bool = False,
 ) -> Completions:
-    """Runs on the host, because the size of the result depends on the gaps. Other rows get no pattern."""
+    """Runs on the host, because the size of the result depends on the gaps. Other rows get no pattern.
+
+    With `by_row`, equal rows are patterns of their own, as they must be if their values count too.
+    """
     rows = np.flatnonzero(needed)
     as_bytes = np.ascontiguousarray(levels[rows]).view(f"V{levels.shape[1] * levels.itemsize}").ravel()
-    _, examples, inverse = np.unique(as_bytes, return_index=True, return_inverse=True)
+    _, examples, inverse = np.unique(rows if by_row else as_bytes, return_index=True, return_inverse=True)
     patterns = levels[rows[examples]]
     choices = np.where(patterns < 0, cardinalities, 1)
     with np.errstate(over="ignore"):

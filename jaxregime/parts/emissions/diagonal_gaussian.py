@@ -1,12 +1,11 @@
 """Normal columns that are independent within a regime."""
 
 import math
-from typing import Self
+from typing import ClassVar, Self
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from jaxregime.kernels.arithmetic import long_sum, row_sum, safe_divide
@@ -14,7 +13,7 @@ from jaxregime.kernels.execution import within_memory
 from jaxregime.parts.base import as_floats
 from jaxregime.parts.emissions.base import AbstractEmission, Marginals, Weights
 from jaxregime.parts.prior import Prior
-from jaxregime.parts.series import Row, Series
+from jaxregime.parts.series import NO_INPUTS, Inputs, Row, Series, Units
 from jaxregime.parts.supports import Positive, Real
 
 
@@ -25,9 +24,17 @@ def collapsed(variances: Float[Array, "K C"], prior: Prior) -> Array:
     )
 
 
+def log_variance_prior(variances: Array, noise: Array, prior: Prior) -> Array:
+    """The log density of the imaginary rows of noise, less its value at the mode."""
+    ratio = noise / variances
+    return 0.5 * prior.variance * (jnp.log(ratio) - ratio + 1)
+
+
 class DiagonalGaussian(AbstractEmission):
     means: Float[Array, "K C"] = eqx.field(converter=as_floats)
     variances: Float[Array, "K C"] = eqx.field(converter=as_floats)
+
+    is_normal: ClassVar = True
 
     def __check_init__(self) -> None:
         if self.means.ndim != 2 or self.variances.shape != self.means.shape:
@@ -53,7 +60,7 @@ class DiagonalGaussian(AbstractEmission):
         parameters = (self.means, 1 / self.variances, jnp.log(2 * math.pi * self.variances))
         return within_memory(jax.vmap(in_regime), parameters, cells_each=series.values.size).T
 
-    def sample(self, key: PRNGKeyArray, regime: Int[Array, ""]) -> Row:
+    def sample(self, key: PRNGKeyArray, regime: Int[Array, ""], given: Inputs = NO_INPUTS) -> Row:
         noise = jax.random.normal(key, (self.width,), self.means.dtype)
         return Row(self.means[regime] + jnp.sqrt(self.variances[regime]) * noise, jnp.zeros(0, jnp.int32))
 
@@ -76,10 +83,10 @@ class DiagonalGaussian(AbstractEmission):
         return self.replace(means=means, variances=jnp.where(collapsed(variances, prior), jnp.nan, variances))
 
     def log_prior(self, prior: Prior) -> Float[Array, ""]:
-        ratio = prior.noise_variance[None] / self.variances
-        return 0.5 * prior.variance * jnp.sum(jnp.log(ratio) - ratio + 1)
+        return log_variance_prior(self.variances, prior.noise_variance[None], prior).sum()
 
-    def in_units(self, shift: Float[np.ndarray, " C"], scale: Float[np.ndarray, " C"]) -> Self:
+    def in_units(self, units: Units) -> Self:
+        shift, scale = units[:2]
         return self.replace(
             means=shift[None] + scale[None] * self.means, variances=scale[None] ** 2 * self.variances
         )

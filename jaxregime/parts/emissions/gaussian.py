@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import equinox as eqx
 import jax
@@ -17,11 +17,13 @@ from jaxregime.parts.base import as_floats
 from jaxregime.parts.emissions.base import AbstractEmission, Marginals, Weights
 from jaxregime.parts.emissions.diagonal_gaussian import collapsed
 from jaxregime.parts.prior import Prior
-from jaxregime.parts.series import Row, Series
+from jaxregime.parts.series import NO_INPUTS, Inputs, Row, Series, Units
 from jaxregime.parts.supports import Covariance, Real
 
 
 def _inverse_factor(covariance: Float[Array, "C C"]) -> Float[Array, "C C"]:
+    if len(covariance) == 1:
+        return jax.lax.rsqrt(covariance)
     identity = jnp.eye(len(covariance), dtype=covariance.dtype)
     return solve_triangular(jnp.linalg.cholesky(covariance), identity, lower=True)
 
@@ -49,8 +51,12 @@ def _over_gap_rows(
     return stacked.reshape(len(rows), *stacked.shape[2:]), jax.tree.map(lambda x: x.sum(axis=0), sums)
 
 
-def _log_density(series: Series, mean: Float[Array, " C"], covariance: Float[Array, "C C"]) -> Array:
-    residuals, whiten = series.values - mean[None], _inverse_factor(covariance)
+def log_density(series: Series, mean: Float[Array, " C"], covariance: Float[Array, "C C"]) -> Array:
+    residuals = series.values - mean[None]
+    if len(mean) == 1:
+        terms = residuals[:, 0] ** 2 * (1 / covariance[0, 0]) + jnp.log(2 * math.pi * covariance[0, 0])
+        return jnp.where(series.observed[:, 0], -0.5 * terms, 0)
+    whiten = _inverse_factor(covariance)
     distance = row_sum(contract("tj,ij->ti", residuals, whiten) ** 2)
     density = jnp.log(jnp.diagonal(whiten)).sum() - 0.5 * (distance + len(mean) * math.log(2 * math.pi))
     if series.value_gaps is None:
@@ -65,7 +71,7 @@ def _log_density(series: Series, mean: Float[Array, " C"], covariance: Float[Arr
     return density.at[series.value_gaps.rows].set(_over_gap_rows(marginal, series, residuals)[0], mode="drop")
 
 
-def _fill_gaps(series: Series, weight: Array, mean: Array, covariance: Array) -> tuple[Array, Array]:
+def fill_gaps(series: Series, weight: Array, mean: Array, covariance: Array) -> tuple[Array, Array]:
     """The values with each gap's conditional mean, and the weighted sum of conditional covariances."""
     if series.value_gaps is None:
         return series.values, jnp.zeros_like(covariance)
@@ -81,9 +87,33 @@ def _fill_gaps(series: Series, weight: Array, mean: Array, covariance: Array) ->
     return series.values.at[series.value_gaps.rows].set(filled, mode="drop"), uncertainty
 
 
+def estimate_covariance(
+    residuals: Float[Array, "T C"], weight: Array, uncertainty: Array, prior: Prior
+) -> Array:
+    noise, total = jnp.diag(prior.noise_variance), weight.sum()
+    scatter = cross_sum(weight[:, None] * residuals, residuals) + uncertainty
+    covariance = ((scatter + scatter.T) / 2 + prior.variance * noise) / (total + prior.variance)
+    return jnp.where(total > 0, covariance, noise)
+
+
+def unless_collapsed(covariances: Float[Array, "K C C"], prior: Prior) -> Float[Array, "K C C"]:
+    if prior.variance:
+        return covariances
+    unexplained = jnp.diagonal(jnp.linalg.cholesky(covariances), axis1=1, axis2=2) ** 2
+    return jnp.where(collapsed(unexplained, prior).any(), jnp.nan, covariances)
+
+
+def log_covariance_prior(covariances: Float[Array, "K C C"], prior: Prior) -> Float[Array, ""]:
+    ratio = jax.vmap(_inverse_factor)(covariances) ** 2 * prior.noise_variance[None, None]
+    diagonal = jnp.diagonal(ratio, axis1=1, axis2=2)
+    return 0.5 * prior.variance * (jnp.log(diagonal).sum() - ratio.sum() + diagonal.size)
+
+
 class Gaussian(AbstractEmission):
     means: Float[Array, "K C"] = eqx.field(converter=as_floats)
     covariances: Float[Array, "K C C"] = eqx.field(converter=as_floats)
+
+    is_normal: ClassVar = True
 
     def __check_init__(self) -> None:
         if self.means.ndim != 2 or self.covariances.shape != (*self.means.shape, self.width):
@@ -106,10 +136,10 @@ class Gaussian(AbstractEmission):
     def log_prob(self, series: Series) -> Float[Array, "T K"]:
         parameters = (self.means, self.covariances)
         return within_memory(
-            jax.vmap(lambda p: _log_density(series, *p)), parameters, cells_each=self._cells_each(series)
+            jax.vmap(lambda p: log_density(series, *p)), parameters, cells_each=self._cells_each(series)
         ).T
 
-    def sample(self, key: PRNGKeyArray, regime: Int[Array, ""]) -> Row:
+    def sample(self, key: PRNGKeyArray, regime: Int[Array, ""], given: Inputs = NO_INPUTS) -> Row:
         noise = jax.random.normal(key, (self.width,), self.means.dtype)
         factor = jnp.linalg.cholesky(self.covariances)[regime]
         return Row(self.means[regime] + row_sum(factor * noise[None]), jnp.zeros(0, jnp.int32))
@@ -118,30 +148,22 @@ class Gaussian(AbstractEmission):
         return Marginals(self.means, jnp.diagonal(self.covariances, axis1=1, axis2=2))
 
     def maximise(self, series: Series, weights: Weights, prior: Prior, search: Array | bool) -> Self:
-        noise = jnp.diag(prior.noise_variance)
-
         def in_regime(given: tuple[Array, Array, Array]) -> tuple[Array, Array]:
             weight = given[0]
-            values, uncertainty = _fill_gaps(series, *given)
+            values, uncertainty = fill_gaps(series, *given)
             total = weight.sum()
             mean = safe_divide(cross_sum(weight[:, None], values)[0], total)
-            residuals = values - mean[None]
-            scatter = cross_sum(weight[:, None] * residuals, residuals) + uncertainty
-            covariance = ((scatter + scatter.T) / 2 + prior.variance * noise) / (total + prior.variance)
-            return mean, jnp.where(total > 0, covariance, noise)
+            return mean, estimate_covariance(values - mean[None], weight, uncertainty, prior)
 
         given = (weights.regimes.T, self.means, self.covariances)
         means, covariances = within_memory(jax.vmap(in_regime), given, cells_each=self._cells_each(series))
-        unexplained = jnp.diagonal(jnp.linalg.cholesky(covariances), axis1=1, axis2=2) ** 2
-        failed = collapsed(unexplained, prior).any()
-        return self.replace(means=means, covariances=jnp.where(failed, jnp.nan, covariances))
+        return self.replace(means=means, covariances=unless_collapsed(covariances, prior))
 
     def log_prior(self, prior: Prior) -> Float[Array, ""]:
-        ratio = jax.vmap(_inverse_factor)(self.covariances) ** 2 * prior.noise_variance[None, None]
-        log_determinant = jnp.log(jnp.diagonal(ratio, axis1=1, axis2=2)).sum()
-        return 0.5 * prior.variance * (log_determinant - ratio.sum() + self.means.size)
+        return log_covariance_prior(self.covariances, prior)
 
-    def in_units(self, shift: Float[np.ndarray, " C"], scale: Float[np.ndarray, " C"]) -> Self:
+    def in_units(self, units: Units) -> Self:
+        shift, scale = units[:2]
         covariances = np.outer(scale, scale)[None] * self.covariances
         return self.replace(means=shift[None] + scale[None] * self.means, covariances=covariances)
 

@@ -26,7 +26,7 @@ from jaxregime.parts.emissions.network_tables import (
     point_tables,
 )
 from jaxregime.parts.prior import Prior
-from jaxregime.parts.series import Row, Series
+from jaxregime.parts.series import NO_INPUTS, Inputs, Row, Series
 from jaxregime.parts.supports import Simplex
 
 Search = Literal["auto", "exact", "greedy", "none"]
@@ -34,6 +34,7 @@ Search = Literal["auto", "exact", "greedy", "none"]
 MOST_MARGIN_CELLS = 50_000  # for exact search, which scores (levels + 1) ** columns cells
 MOST_JOINT_CELLS = 2**20  # for exact marginals
 MARGINAL_DRAWS = 250_000
+_CHEAP_SEARCH_CELLS = 2500
 _GIVEN_TABLE_ROWS = 1000.0  # how much data a given table is taken to rest on
 
 
@@ -114,6 +115,17 @@ class Network(AbstractDiscrete):
         return len(self.counts)
 
     @property
+    def network(self) -> Self:
+        return self
+
+    @property
+    def is_cheap_to_search(self) -> bool:
+        return self.search == "exact" and (self.levels + 1) ** len(self.cardinalities) <= _CHEAP_SEARCH_CELLS
+
+    def with_adjacency(self, adjacency: Bool[Array, "K N N"]) -> Self:
+        return self.replace(adjacency=adjacency)
+
+    @property
     def levels(self) -> int:
         return self.counts.shape[-1]
 
@@ -143,7 +155,7 @@ class Network(AbstractDiscrete):
         cost = scorer.cost(self.cardinalities[None], self.adjacency.mT).sum()
         return self.replace(training_tables=tables._replace(log_prior=tables.log_prior - cost))
 
-    def _log_joint(self, columns: Int[Array, "N M"]) -> Float[Array, "K M"]:
+    def log_joint(self, columns: Int[Array, "N M"]) -> Float[Array, "K M"]:
         tables = self.training_tables or point_tables(
             self.counts, self.adjacency, self.cardinalities, self.max_parents, 0.0
         )
@@ -151,15 +163,15 @@ class Network(AbstractDiscrete):
 
     def log_prob(self, series: Series) -> Float[Array, "T K"]:
         rows = completed.distinct_rows(series, self.levels)
-        log_prob = completed.log_marginal(rows, self._log_joint(rows.columns))
+        log_prob = completed.log_marginal(rows, self.log_joint(rows.columns))
         return log_prob + series.nan_outside(self.cardinalities)[:, None]
 
     def level_probs(self, series: Series, column: Int[Array, ""]) -> Float[Array, "T K L"]:
         rows = completed.distinct_rows(series, self.levels)
-        log_probs = self._log_joint(rows.columns)
+        log_probs = self.log_joint(rows.columns)
         return softmax(completed.log_marginal_by_level(rows, log_probs, column, self.levels))
 
-    def sample(self, key: PRNGKeyArray, regime: Int[Array, ""]) -> Row:
+    def sample(self, key: PRNGKeyArray, regime: Int[Array, ""], given: Inputs = NO_INPUTS) -> Row:
         order, tables = jax.vmap(topological_order)(self.adjacency)[regime], self.tables
 
         def draw(row: Int[Array, " N"], given: tuple[Array, Array]) -> tuple[Array, None]:
@@ -178,7 +190,7 @@ class Network(AbstractDiscrete):
 
         if self.levels**nodes <= MOST_JOINT_CELLS:
             columns = joint_cells(nodes, self.levels)
-            joints = jnp.exp(self._log_joint(columns))
+            joints = jnp.exp(self.log_joint(columns))
             return Marginals(probs=lax.map(lambda joint: tally(columns, joint), joints))
 
         def simulated(regime: Array) -> Float[Array, "N L"]:
@@ -191,7 +203,7 @@ class Network(AbstractDiscrete):
 
     def maximise(self, series: Series, weights: Weights, prior: Prior, search: Array | bool) -> Self:
         rows = completed.distinct_rows(series, self.levels)
-        log_probs = self.for_training(prior)._log_joint(rows.columns)
+        log_probs = self.for_training(prior).log_joint(rows.columns)
         weight = completed.share_out(rows, log_probs, weights, self.levels)
         adjacency = self.adjacency
         if self.search != "none" and search is not False:

@@ -11,14 +11,26 @@ from jax.scipy.special import xlogy
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxregime.graphs.dag import EdgeRules
-from jaxregime.graphs.exact import exact_search, members
+from jaxregime.graphs.exact import members
 from jaxregime.graphs.families import family_cells, joint_index
-from jaxregime.graphs.greedy import greedy_search
+from jaxregime.graphs.improving import improve_exactly, improve_greedily
 from jaxregime.kernels.arithmetic import row_sum
 from jaxregime.kernels.execution import stored
 from jaxregime.kernels.special import log_gamma
 
 Score = Literal["bd", "bic"]
+
+
+def log_parent_sets(parents: Bool[Array, "*shape N"], like: Array) -> Float[Array, "*shape"]:
+    """All numbers of parents are equally likely, or chance edges would multiply with the columns."""
+    others = parents.shape[-1] - 1
+    log_sets = [math.log(math.comb(others, size)) for size in range(others + 1)]
+    return jnp.asarray(log_sets, like.dtype).at[parents.sum(axis=-1)].get(mode="clip")
+
+
+def score_rounding(rows: Float[Array, ""]) -> Float[Array, ""]:
+    """Scores closer than this are tied."""
+    return jnp.finfo(rows.dtype).eps * rows * jnp.log(rows + 2) + 1e-7
 
 
 class Scorer(NamedTuple):
@@ -39,10 +51,7 @@ class Scorer(NamedTuple):
     def cost(self, child_levels: Int[Array, "*shape"], parents: Bool[Array, "*shape N"]) -> Array:
         """The price of having these parents."""
         if self.score == "bd":
-            # All numbers of parents are equally likely, or chance edges would multiply with the columns.
-            others = parents.shape[-1] - 1
-            log_sets = [math.log(math.comb(others, size)) for size in range(others + 1)]
-            return jnp.asarray(log_sets, self.rows.dtype).at[parents.sum(axis=-1)].get(mode="clip")
+            return log_parent_sets(parents, self.rows)
         sizes = jnp.broadcast_to(self.cardinalities.astype(self.rows.dtype), parents.shape)
         return (
             0.5 * jnp.log(self.rows) * (child_levels - 1) * (jnp.where(parents, sizes, 1).prod(axis=-1) - 1)
@@ -50,8 +59,7 @@ class Scorer(NamedTuple):
 
     @property
     def rounding(self) -> Float[Array, ""]:
-        """Scores closer than this are tied."""
-        return jnp.finfo(self.rows.dtype).eps * self.rows * jnp.log(self.rows + 2) + 1e-7
+        return score_rounding(self.rows)
 
 
 def _with_margins(joint: Float[Array, "J K"], nodes: int, levels: int) -> Float[Array, " cells"]:
@@ -89,14 +97,6 @@ def _all_scores(scorer: Scorer, joint: Float[Array, "J K"]) -> Float[Array, "K N
     return scores - scorer.cost(scorer.cardinalities[:, None], jnp.asarray(members(nodes))[None])[None]
 
 
-def _keep_unless_better(
-    scorer: Scorer, rules: EdgeRules, graphs: Bool[Array, "2 N N"], scores: Float[Array, "2 N"]
-) -> Bool[Array, "N N"]:
-    current, found = graphs
-    breaks_rules = jnp.where(current, rules.forbidden, rules.required).any()
-    return jnp.where(breaks_rules | (jnp.sum(scores[1] - scores[0]) > scorer.rounding), found, current)
-
-
 def search_exactly(
     scorer: Scorer,
     columns: Int[Array, "N M"],
@@ -109,11 +109,7 @@ def search_exactly(
     joint = jax.ops.segment_sum(weights.T, joint_index(columns, scorer.levels), scorer.levels**nodes)
 
     def in_regime(scores: Float[Array, "N S"], current: Bool[Array, "N N"]) -> Bool[Array, "N N"]:
-        # Rounding breaks ties between equivalent graphs, and it differs between batch layouts.
-        coarse = jnp.round((scores - scores[:, :1]) / scorer.rounding)
-        graphs = jnp.stack([current, exact_search(coarse, rules, max_parents)])
-        sets = jnp.sum(graphs * (1 << np.arange(nodes, dtype=np.int32))[None, :, None], axis=1)
-        return _keep_unless_better(scorer, rules, graphs, scores[np.arange(nodes)[None], sets])
+        return improve_exactly(scores, current, rules, max_parents, scorer.rounding)
 
     return jax.vmap(in_regime)(stored(_all_scores(scorer, joint)), adjacency)
 
@@ -126,7 +122,7 @@ def search_greedily(
     rules: EdgeRules,
     max_parents: int,
 ) -> Bool[Array, "K N N"]:
-    nodes, levels = len(columns), scorer.levels
+    levels = scorer.levels
 
     def in_regime(given: tuple[Float[Array, " M"], Bool[Array, "N N"]]) -> Bool[Array, "N N"]:
         weight, current = given
@@ -138,9 +134,6 @@ def search_greedily(
             fit = scorer.term(counts).sum() - scorer.term(counts.sum(axis=1), child_levels).sum()
             return fit - scorer.cost(child_levels, parents)
 
-        graphs = jnp.stack([current, greedy_search(score, rules, max_parents, scorer.rounding)])
-        families = (jnp.tile(jnp.arange(nodes), 2), graphs.mT.reshape(-1, nodes))
-        scores = lax.map(lambda family: score(*family), families).reshape(2, nodes)
-        return _keep_unless_better(scorer, rules, graphs, scores)
+        return improve_greedily(score, current, rules, max_parents, scorer.rounding)
 
     return lax.map(in_regime, (weights, adjacency))
