@@ -52,7 +52,7 @@ class PoissonCounts(AbstractFamily):
 
     def log_prior(self, prior: Prior) -> Scalar:
         count = jnp.sqrt(prior.noise_variance)[None]
-        return prior.variance * jnp.sum(count * jnp.log(self.means / count) - self.means + count)
+        return prior.variance * jnp.sum(count * (jnp.log(self.means) - jnp.log(count)) - self.means + count)
 
     def supports(self) -> Self:
         return self.replace(means=Positive())
