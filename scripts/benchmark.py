@@ -10,10 +10,10 @@ import warnings
 from importlib.metadata import version
 
 import jax
-from benchmarks import markov, semi_markov
+from benchmarks import families, markov, semi_markov
 
 OURS = ("array", "labelled")
-PACKAGES = ("jax", "numpyro", "hmmlearn", "dynamax", "pgmpy", "gaussian-hsmm", "particles")
+PACKAGES = ("jax", "numpyro", "hmmlearn", "dynamax", "pgmpy", "gaussian-hsmm", "particles", "statsmodels")
 
 
 def main(wanted):
@@ -22,7 +22,7 @@ def main(wanted):
     packages = ", ".join(f"{name} {version(name)}" for name in PACKAGES)
     print(f"{jax.devices()[0].device_kind}; {packages}\n")
     print("| work | unit | array level | labelled level | peers | target |\n|---|---|---|---|---|---|")
-    for name, unit, target, measure in markov.ROWS + semi_markov.ROWS:
+    for name, unit, target, measure in markov.ROWS + semi_markov.ROWS + families.ROWS:
         if wanted and not any(part in name for part in wanted):
             continue
         times = measure()

@@ -33,13 +33,14 @@ def test_z_is_found_where_there_is_one(criterion, compilations):
     frame = pd.DataFrame(rng.integers(0, 2, (380, 3)), columns=["a", "b", "c"])
     led = frame.assign(x=rng.normal(4 * frame["b"].shift(fill_value=0)))
     unled = frame.assign(x=two_means(rows=380)["x"].to_numpy())
-    fits = jxr.fit_many([led, unled], jxr.sdo_hmm(2, z="auto"), criterion=criterion)
+    fits = jxr.fit_many([led, unled], jxr.sdo_hmm(2, z="auto", cuts=4), criterion=criterion)
     assert [(fit.spec.name, fit.spec.z) for fit in fits] == [("SDO-HMM", "b"), ("HMM", None)]
     assert fits[0].selection.index.levels[0].tolist() == [
         "HMM",
         "SDO-HMM, z=a",
         "SDO-HMM, z=b",
         "SDO-HMM, z=c",
+        "SDO-HMM, z=x",
     ]
     assert fits[0].transitions.index.names == ["b", "from"]
     assert sum("climb" in name for name in compilations) <= 2
@@ -61,8 +62,11 @@ def test_a_density_is_never_compared_with_a_mass():
             jxr.fit(frame, [rival, network])
     densities = offered(frame, [jxr.hmm(2), jxr.hmm(2, emission="diagonal_gaussian")])
     assert [each.label for each in densities] == ["HMM", "HMM (2)"]
-    with pytest.raises(ValueError, match="z='auto' needs a categorical column"):
-        jxr.fit(frame, jxr.sdo_hmm(2, z="auto"))
+    with pytest.raises(ValueError, match="treat column 'x' differently"):
+        jxr.fit(frame.abs().round(), [jxr.hmm(2, emission=family) for family in ("gaussian", "poisson")])
+    assert [each.spec.z for each in offered(frame, [jxr.sdo_hmm(2, z="auto")])] == [None, "x", "y"]
+    with pytest.raises(ValueError, match="z='auto' needs a normal column"):
+        jxr.fit(frame, jxr.sdo_hmm(2, z="auto", emission="student_t"))
 
 
 def drawn_from(kind, seed):

@@ -134,15 +134,14 @@ def with_cell(value):
         (FRAME.set_axis(["x", "x"], axis=1), jxr.hmm(2), "More than one column is named 'x'"),
         (np.zeros((3, 3, 3)), jxr.hmm(2), "shape"),
         (FRAME, jxr.sdo_hmm(2, z="w"), "no column 'w'"),
-        (FRAME, jxr.sdo_hmm(2, z="x"), "'x' is continuous, and Z must be categorical"),
-        (FRAME, jxr.multi_hmm(2), "'x' is continuous.*cuts='sd'"),
+        (FRAME, jxr.sdo_hmm(2, z="x", emission={"x": "student_t"}), "'x' is Z, so it must be normal"),
         (FRAME, jxr.hmm(2, cuts={"x": 0}), "cuts of column 'x'"),
         (
             FRAME,
             jxr.multi_hmm(
                 2, cuts=200, max_parents=1, search="exact", emission={"y": "gaussian"}, required=[("x", "y")]
             ),
-            "'y' is not categorical",
+            "'y' has a family of its own",
         ),
         (two_networks(), jxr.multi_hmm(2, required=[("a", "b"), ("b", "a")]), "cycle"),
         (two_networks(), jxr.multi_hmm(2, required=[("a", "b")], forbidden=[("a", "b")]), "both required"),
