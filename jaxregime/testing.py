@@ -91,8 +91,8 @@ def _check_summaries(emission: AbstractEmission, series: Series, states: Int[np.
         _require_mean_zero(drawn - probs, "The draws do not have the stated probabilities.")
     if means is None or variances is None:
         return
-    apart, circular = values - means, emission.marginals().circular
-    circular = np.zeros(emission.width, bool) if circular is None else np.asarray(circular)
+    apart, angles = values - means, emission.marginals().circular
+    circular = np.zeros(emission.width, bool) if angles is None else np.asarray(angles)
     with np.errstate(invalid="ignore"):
         first = np.where(circular, np.sin(apart), apart / variances**0.5)
         second = np.where(circular, np.cos(apart) - np.exp(-variances / 2), apart**2 / variances - 1)
@@ -144,9 +144,8 @@ def _check_saving(emission: AbstractEmission) -> None:
     with tempfile.TemporaryDirectory() as folder:
         saving.write(path := Path(folder) / "family.npz", {"emission": emission})
         opened = saving.read(path, lambda emission: emission)
-    _require(
-        jax.tree.structure(opened) == jax.tree.structure(emission), "A saved family does not open whole."
-    )
+    structures = {jax.tree.structure(opened), jax.tree.structure(emission)}
+    _require(len(structures) == 1, "A saved family does not open whole.")
 
 
 def check_family(emission: AbstractEmission, seed: int = 0) -> None:

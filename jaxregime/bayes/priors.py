@@ -168,7 +168,7 @@ def _replaced(site: _Site, prior: Any, value: Any, shift: Any, stretch: Any) -> 
     return eqx.tree_at(lambda site: site.prior, site, prior)
 
 
-def _moments(cells: Array, counted: Array) -> tuple[np.ndarray, np.ndarray]:
+def _moments(cells: Array, counted: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
     values = np.ma.masked_array(cells, ~np.asarray(counted) | np.isnan(cells))
     return values.mean(axis=0).filled(0), np.ma.masked_equal(values.std(axis=0), 0).filled(1)
 

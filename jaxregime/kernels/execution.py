@@ -12,11 +12,19 @@ from jax.experimental.xla_metadata import set_xla_metadata
 # Beyond this a step is one matrix product, and long enough that dispatching it costs little.
 MOST_UNROLLED_STATES = 64
 MOST_CELLS_AT_ONCE = 2**22
+_MOST_PARALLEL_STATES = 32
 _FEWEST_STEPS = 4  # XLA may unroll fewer, and there is then no loop
 
 
 def on_cpu() -> bool:
-    return jax.default_backend() == "cpu"
+    """Whether what is traced now is meant for a CPU."""
+    device = jax.default_device.value or jax.default_backend()
+    return getattr(device, "platform", device) == "cpu"
+
+
+def parallel_in_time(states: int) -> bool:
+    """Whether to do K times the arithmetic, so that no row waits for the one before."""
+    return states <= _MOST_PARALLEL_STATES and not on_cpu()
 
 
 def single_kernel(loop: Callable[..., Any], start: Array, *arrays: Any, states: int, steps: int) -> Any:

@@ -7,14 +7,16 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
-from jaxregime.kernels import log_space, scaled
+from jaxregime.kernels import log_space, parallel, scaled
 from jaxregime.kernels.arithmetic import long_sum
 from jaxregime.kernels.chain import Chain, Filtered, Smoothed
-from jaxregime.kernels.execution import with_fallback
+from jaxregime.kernels.execution import parallel_in_time, with_fallback
 
 
 @jax.custom_jvp
 def run_filter(chain: Chain) -> Filtered:
+    if parallel_in_time(len(chain.log_initial)):
+        return parallel.run_filter(chain)
     return with_fallback(scaled.run_filter, log_space.run_filter)(chain)
 
 
@@ -25,6 +27,8 @@ def _filter_derivative(primals: tuple[Chain], tangents: tuple[Chain]) -> tuple[F
 
 @jax.custom_jvp
 def run_smoother(chain: Chain) -> Smoothed:
+    if parallel_in_time(len(chain.log_initial)):
+        return parallel.run_smoother(chain)
     return with_fallback(scaled.run_smoother, log_space.run_smoother)(chain)
 
 

@@ -3,13 +3,14 @@
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Float
 
 from jaxregime.kernels.arithmetic import finite_log, is_log_zero
 from jaxregime.kernels.chain import Chain, Filtered, Smoothed, pick
 
 
-def _forward(chain: Chain) -> tuple[Float[Array, " T"], Float[Array, "T K"]]:
+def forward(chain: Chain) -> tuple[Float[Array, " T"], Float[Array, "T K"]]:
+    """Each row's log predictive density and log filtered probabilities."""
     log_transition = finite_log(chain.log_transition)
 
     def step(log_predicted: Array, row: tuple) -> tuple[Array, tuple]:
@@ -26,12 +27,12 @@ def _forward(chain: Chain) -> tuple[Float[Array, " T"], Float[Array, "T K"]]:
 
 
 def run_filter(chain: Chain) -> Filtered:
-    log_predictive, log_filtered = _forward(chain)
+    log_predictive, log_filtered = forward(chain)
     return Filtered(log_predictive.sum(), log_predictive, jnp.exp(log_filtered))
 
 
 def run_smoother(chain: Chain) -> Smoothed:
-    log_predictive, log_filtered = _forward(chain)
+    log_predictive, log_filtered = forward(chain)
     log_transition = finite_log(chain.log_transition)
 
     def step(carry: tuple[Array, Array], row: tuple) -> tuple[tuple[Array, Array], Array]:
@@ -54,17 +55,3 @@ def run_smoother(chain: Chain) -> Smoothed:
     (_, sums), smoothed = lax.scan(step, start, (log_filtered, chain.ends, chain.picks), reverse=True)
     smoothed = jnp.where(chain.valid[:, None], smoothed, 0)
     return Smoothed(log_predictive.sum(), jnp.exp(log_filtered), smoothed, sums[..., 0])
-
-
-def sample_path(chain: Chain, key: PRNGKeyArray) -> Int[Array, " T"]:
-    """Draw one path of states from the posterior, last row first."""
-    _, log_filtered = _forward(chain)
-
-    def step(following: Array, row: tuple) -> tuple[Array, Array]:
-        perturbed, end, choice = row
-        log_move = jnp.where(end, 0, pick(chain.log_transition, choice)[:, following])
-        state = jnp.argmax(perturbed + log_move).astype(jnp.int32)
-        return state, state
-
-    perturbed = log_filtered + jax.random.gumbel(key, log_filtered.shape, log_filtered.dtype)
-    return lax.scan(step, jnp.int32(0), (perturbed, chain.ends, chain.picks), reverse=True)[1]

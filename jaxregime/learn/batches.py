@@ -11,11 +11,12 @@ import jax
 import numpy as np
 from tqdm import tqdm
 
-from jaxregime.kernels.execution import on_cpu
+from jaxregime.learn.devices import accelerator
 
 _STACKED_BYTES = 2**26  # of input; the working arrays are some tens of times larger
 _MOST_STACKED = 1024
 _QUIET_SECONDS = 5
+_CELLS_FOR_ACCELERATOR = 2**22  # per core; fewer are done before an accelerator has compiled
 
 Advance = Callable[[int], object]  # told how many more jobs are done
 
@@ -25,10 +26,10 @@ def _cores() -> int:
 
 
 def _on_threads(function: Callable[..., Any], jobs: Sequence[tuple], advance: Advance) -> list[Any]:
-    wide = jax.dtypes.canonicalize_dtype(float) == np.float64
+    wide, device = jax.dtypes.canonicalize_dtype(float) == np.float64, jax.default_device.value
 
     def run(job: tuple) -> Any:
-        with jax.enable_x64(wide):  # the setting belongs to a thread
+        with jax.enable_x64(wide), jax.default_device(device):  # settings belong to a thread
             return jax.device_get(function(*job))
 
     pool = ThreadPoolExecutor(_cores())
@@ -62,8 +63,14 @@ def _stacked(function: Callable[..., Any], jobs: Sequence[tuple], advance: Advan
     return [by_number[number] for number in range(len(jobs))]
 
 
-def run_all(function: Callable[..., Any], jobs: Sequence[tuple], *, progress: str | None = None) -> list[Any]:
-    """`function(*job)` for each job, as NumPy arrays. Long work shows a bar, titled `progress`."""
+def run_all(
+    function: Callable[..., Any], jobs: Sequence[tuple], *, progress: str | None = None, cells: int = 0
+) -> list[Any]:
+    """`function(*job)` for each job, as NumPy arrays. Long work shows a bar, titled `progress`.
+
+    `cells` is the rows times states of all the jobs, for work that is parallel in time.
+    """
+    device = accelerator() if cells > _CELLS_FOR_ACCELERATOR * min(_cores(), len(jobs)) else None
     with tqdm(
         desc=progress,
         total=len(jobs),
@@ -73,4 +80,7 @@ def run_all(function: Callable[..., Any], jobs: Sequence[tuple], *, progress: st
         miniters=0,
         unit="fit",
     ) as bar:
-        return (_on_threads if on_cpu() else _stacked)(function, jobs, bar.update)
+        if device is None:
+            return _on_threads(function, jobs, bar.update)
+        with jax.default_device(device):
+            return _stacked(function, jobs, bar.update)

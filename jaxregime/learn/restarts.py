@@ -2,9 +2,9 @@
 
 import itertools
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -54,6 +54,12 @@ class _Job(NamedTuple):
     ages: int
 
 
+def _fit_all(function: Callable[..., Any], jobs: Sequence[tuple], title: str | None) -> Iterator[Any]:
+    """For jobs that begin with a model and a series. Recursions over ages are not parallel in time."""
+    cells = sum(len(series.valid) * model.regimes for model, series, *_ in jobs if model.duration is None)
+    return iter(run_all(function, jobs, progress=title, cells=cells))
+
+
 def _climb_all(groups: Sequence[Sequence[_Job]], settings: Settings, title: str | None) -> list[list[Climb]]:
     capacity = 1 << max(settings.max_iter, MAX_ITER).bit_length()  # so that max_iter rarely recompiles
 
@@ -63,9 +69,7 @@ def _climb_all(groups: Sequence[Sequence[_Job]], settings: Settings, title: str 
 
     jobs = list(itertools.chain(*groups))
     ends = {
-        ages: iter(
-            run_all(partial(run, ages=ages), [job[:2] for job in jobs if job.ages == ages], progress=title)
-        )
+        ages: _fit_all(partial(run, ages=ages), [job[:2] for job in jobs if job.ages == ages], title)
         for ages in sorted({job.ages for job in jobs})
     }
     return [[next(ends[job.ages]) for job in group] for group in groups]
@@ -78,16 +82,10 @@ def _rough_starts(problems: Sequence[Problem], settings: Settings, title: str | 
         range(0 if each.is_start else settings.restarts if each.regimes > 1 else 1) for each in problems
     ]
     forbids = any(forbids_moves(problem.blank) for problem in problems)
-    drawn = iter(
-        run_all(
-            lambda blank, series, number: rough_start(blank, series, key, number, settings.prior, forbids),
-            [
-                (*problem[:2], number)
-                for problem, own in zip(problems, numbers, strict=True)
-                for number in own
-            ],
-            progress=title,
-        )
+    drawn = _fit_all(
+        lambda blank, series, number: rough_start(blank, series, key, number, settings.prior, forbids),
+        [(*problem[:2], number) for problem, own in zip(problems, numbers, strict=True) for number in own],
+        title,
     )
     groups = []
     for (blank, series, *_), own in zip(problems, numbers, strict=True):

@@ -138,8 +138,7 @@ def forbids_moves(model: RegimeModel) -> bool:
     if is_traced(model.transition):
         return False
     allowed = (np.asarray(model.transition.probs) > 0).reshape(-1, model.regimes, model.regimes).any(axis=0)
-    active = allowed.any(axis=0)
-    active[0] = True
+    active = allowed.any(axis=0) | (np.arange(model.regimes) == 0)
     return not (allowed | np.eye(model.regimes, dtype=bool))[active][:, active].all()
 
 

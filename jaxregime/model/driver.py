@@ -137,6 +137,6 @@ def unseen_drive(
     elif model.z_value is not None:
         lags = jnp.zeros((model.emission.lags, model.emission.width), dtype)
         moments = jax.vmap(lambda row: model.emission.conditionals(Inputs(lags, row))[:2])(covariates)
-        means, variances = (x[:, : model.regimes, model.z_value] for x in moments)
+        means, variances = (jnp.asarray(x)[:, : model.regimes, model.z_value] for x in moments)
         z = _normal(means, jnp.sqrt(variances))
     return _with_covariates(model, z, covariates)

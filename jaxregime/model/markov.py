@@ -4,8 +4,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from jaxregime.kernels import forward_backward, log_space
-from jaxregime.kernels import viterbi as best_path
+from jaxregime.kernels import forward_backward, paths
 from jaxregime.kernels.arithmetic import contract, long_sum, normalise, safe_divide, safe_log
 from jaxregime.kernels.chain import Chain, Filtered, Smoothed, pick
 from jaxregime.model import driver
@@ -80,12 +79,12 @@ def _regimes_on(model: RegimeModel, path: Int[Array, " T"]) -> Int[Array, " T"]:
 
 @jax.jit
 def viterbi(model: RegimeModel, series: Series) -> Int[Array, " T"]:
-    return _regimes_on(model, best_path.viterbi(to_chain(model, series)))
+    return _regimes_on(model, paths.viterbi(to_chain(model, series)))
 
 
 @jax.jit
 def sample_path(model: RegimeModel, series: Series, key: PRNGKeyArray) -> Int[Array, " T"]:
-    return _regimes_on(model, log_space.sample_path(to_chain(model, series), key))
+    return _regimes_on(model, paths.sample_path(to_chain(model, series), key))
 
 
 def next_states(

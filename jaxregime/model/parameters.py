@@ -67,7 +67,8 @@ def spread_over(name: str, given: ArrayLike, shape: tuple[int, ...]) -> np.ndarr
 
 
 def _masks(model: RegimeModel, names: Names, tying: bool) -> dict[str, np.ndarray]:
-    values, kinds, masks = parameters(model), supports(model), {}
+    values, kinds = parameters(model), supports(model)
+    masks: dict[str, np.ndarray] = {}
     listed = (
         names
         if isinstance(names, Mapping)

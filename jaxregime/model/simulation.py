@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from jaxregime.kernels.arithmetic import draw_level, invert_cumulative
-from jaxregime.kernels.viterbi import follow
+from jaxregime.kernels.paths import follow
 from jaxregime.model import walking
 from jaxregime.model.ages import uncapped_ages
 from jaxregime.model.driver import unseen_drive

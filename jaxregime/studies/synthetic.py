@@ -10,6 +10,7 @@ import jax
 import numpy as np
 import pandas as pd
 
+from jaxregime.learn.devices import on_host
 from jaxregime.model.inference import filter_regimes
 from jaxregime.studies.generator import synthetic_sample
 from jaxregime.tables.fitting import fit_many
@@ -94,7 +95,7 @@ def synthetic_study(
     pairs = list(itertools.product(powers, range(check_count("samples", samples))))
     training = round(2 * check_count("rows", rows, least=3) / 3)
     frames, truth = [], []
-    with jax.enable_x64(True):
+    with on_host():
         for power, number in pairs:
             # A sample does not depend on which others are drawn.
             key = jax.random.fold_in(jax.random.fold_in(jax.random.key(seed), round(1000 * power)), number)

@@ -11,6 +11,7 @@ from jaxtyping import Bool
 
 from jaxregime.graphs.equivalence import compelled
 from jaxregime.learn.batches import run_all
+from jaxregime.learn.devices import on_host
 from jaxregime.learn.loop import ROUGH_TOLERANCE, em
 from jaxregime.model.regime_model import RegimeModel
 from jaxregime.parts.initial import FixedStart
@@ -85,7 +86,7 @@ def edge_confidence(fit: "Fit", rows: Rows, resamples: int, seed: int, progress:
 
     rng = np.random.default_rng(seed)
     graphs: list[np.ndarray] = []
-    with jax.enable_x64(True):
+    with on_host():
         # A block starts anywhere, also within a spell.
         duration = fit.parameters.duration and fit.parameters.duration.replace(censored=True)
         start = fit.parameters.replace(

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 from scipy.special import expit, logit, ndtri
 
+from jaxregime.learn.devices import on_host
 from jaxregime.learn.uncertainty import standard_errors
 from jaxregime.model.parameters import parameters, supports
 from jaxregime.model.regime_model import RegimeModel
@@ -98,7 +99,7 @@ def _about(fit: "Fit", cells: dict[str, np.ndarray]) -> Iterator[str]:
 
 
 def point_estimates(fit: "Fit") -> pd.DataFrame:
-    with jax.enable_x64(True):
+    with on_host():
         values, cells = fit.params, free_cells(fit.parameters)
         about = list(_about(fit, cells))
     estimates = np.concatenate([np.zeros(0), *(values[name][free] for name, free in cells.items())])
@@ -125,7 +126,7 @@ def with_intervals(fit: "Fit", rows: Rows, level: float) -> pd.DataFrame:
     if not 0 < level < 1:
         raise ValueError(f"level must lie between 0 and 1; got {level!r}.")
     model, values, table = fit.parameters, fit.params, point_estimates(fit)
-    with jax.enable_x64(True):
+    with on_host():
         series, cells, supported = fit.schema.encode(rows, model), free_cells(model), supports(model)
         errors = standard_errors(model, series, fit.prior or NO_PRIOR, fit.schema.units)
 

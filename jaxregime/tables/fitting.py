@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from jaxregime.learn.batches import run_all
+from jaxregime.learn.devices import on_host
 from jaxregime.learn.loop import MAX_ITER, TOLERANCE, Status
 from jaxregime.learn.ordering import regime_order
 from jaxregime.learn.restarts import Settings, best_start
@@ -117,7 +118,7 @@ def from_parameters(
     data: Data, spec: Spec, params: Mapping[str, Any], *, sequence: Hashable | None = None
 ) -> Fit:
     """The model with these parameters, named as in `Fit.params`. `data` gives the columns and levels."""
-    with jax.enable_x64(True):
+    with on_host():
         candidate = _only(list_candidates(arrange(data, sequence), [_one_model(spec, params)], sequence))
         model = with_given(candidate.problem.blank, candidate.schema, params)
         given = by_parameter(model, {name: value for name, value in params.items() if name != GRAPHS})
@@ -171,7 +172,7 @@ def fit_many(
     datasets, prepared = list(datasets), []
     fits: list[Fit] = []
     names = [f"Data set {number}" if len(datasets) > 1 else None for number in range(len(datasets))]
-    with jax.enable_x64(True):
+    with on_host():
         for number, data in enumerate(datasets):
             with naming(names[number]):
                 rows = arrange(data, sequence)

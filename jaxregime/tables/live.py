@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 
+from jaxregime.learn.devices import on_host
 from jaxregime.model import forecasting
 from jaxregime.model import paths as drawing
 from jaxregime.model.ages import fixed_ages, more_ages
@@ -38,7 +39,7 @@ class Live:
 
     @classmethod
     def starting(cls, fit: "Fit") -> "Live":
-        with jax.enable_x64(True):
+        with on_host():
             return cls(fit, jax.device_get(start_filter(fit.parameters)))
 
     @classmethod
@@ -70,7 +71,7 @@ class Live:
             future.refuse_undriven(schema, model, rows)
         count, state, results = len(rows.first), self.state, []
         size = count if fixed_ages(model) else _ROWS_AT_ONCE
-        with jax.enable_x64(True):
+        with on_host():
             for begin in range(0, count, size):
                 block = Rows(
                     rows.frame.iloc[begin : begin + size], np.arange(min(size, count - begin)) == 0, None
@@ -91,7 +92,7 @@ class Live:
     ) -> pd.DataFrame:
         """What `Fit.forecast` would say of the rows so far."""
         model, levels = self.fit.parameters, forecasting.check_quantiles(quantiles)
-        with jax.enable_x64(True):
+        with on_host():
             outlook = self._outlook(steps, covariates)
             result, _ = forecasting.forecast_from(model, forecasting.marginals_of(model), outlook, levels)
             return forecast_frame(self.fit.schema, step_index(None, steps), jax.device_get(result), quantiles)
@@ -100,7 +101,7 @@ class Live:
         self, steps: int, paths: int = 1000, *, seed: int = 0, covariates: Data = None
     ) -> pd.DataFrame:
         """Draws of the rows to come, with their regimes."""
-        with jax.enable_x64(True):
+        with on_host():
             outlook, draws = self._outlook(steps, covariates), future.check_draws(steps, paths, 1)
             result, _ = drawing.paths_from(self.fit.parameters, outlook, jax.random.key(seed), draws)
             return paths_frame(self.fit.schema, None, jax.device_get(result))

@@ -13,6 +13,7 @@ import pandas as pd
 from scipy.special import logsumexp
 
 from jaxregime.learn.batches import run_all
+from jaxregime.learn.devices import on_host
 from jaxregime.model import forecasting, inference
 from jaxregime.model.parameters import parameters, with_parameters
 from jaxregime.model.paths import sample_paths
@@ -111,7 +112,7 @@ class Posterior:
             self.fit.filter(data)  # names the row
         mixed, count = jax.tree.map(lambda x: x.mean(axis=0), each), len(each.regimes)
         if each.means is not None:
-            with jax.enable_x64(True):
+            with on_host():
                 circular = forecasting.marginals_of(self.fit.parameters).circular
                 mix = partial(mixed_moments, jnp.full(count, 1 / count), circular=circular)
                 means, variances = jax.device_get(jax.vmap(jax.vmap(mix, 1), 1)(each.means, each.variances))
@@ -169,7 +170,7 @@ class Posterior:
         flat = {name: x.reshape(-1, *x.shape[2:]) for name, x in self.standardised.items()}
         total = len(next(iter(flat.values())))
         spread = np.linspace(0, total - 1, min(check_count("draws", draws), total)).astype(int)
-        with jax.enable_x64(True):
+        with on_host():
             template = self.fit.parameters
             series = jax.device_put(self.fit.schema.encode(rows, template))
             models = [
@@ -185,7 +186,7 @@ def in_users_units(fit: Fit, standardised: dict[str, np.ndarray]) -> dict[str, n
     def convert(values: dict) -> dict:
         return parameters(with_parameters(fit.parameters, values).in_units(fit.schema.units))
 
-    with jax.enable_x64(True):
+    with on_host():
         converted = jax.vmap(jax.vmap(convert))(standardised)
         return {name: np.array(converted[name]) for name in parameters(fit.parameters)}
 

@@ -13,6 +13,7 @@ import networkx as nx
 import numpy as np
 import pandas as pd
 
+from jaxregime.learn.devices import on_host
 from jaxregime.model import forecasting, inference, residuals, semi_markov, simulation
 from jaxregime.model import paths as drawing
 from jaxregime.model.ages import law_ages
@@ -99,7 +100,7 @@ class Fit:
     @property
     def params(self) -> dict[str, np.ndarray]:
         """Each parameter in the user's units, as `from_parameters`, `start=` and `fixed=` take them."""
-        with jax.enable_x64(True):
+        with on_host():
             values = parameters(self.parameters.in_units(self.schema.units))
             if (network := self.parameters.network) is not None:
                 values[GRAPHS] = network.adjacency
@@ -117,7 +118,7 @@ class Fit:
     @property
     def parameter_count(self) -> int:
         """How many numbers were free to vary."""
-        with jax.enable_x64(True):
+        with on_host():
             return int(count_parameters(self.parameters))
 
     @property
@@ -174,7 +175,7 @@ class Fit:
             z = self.schema.categorical[model.z_level]
             if model.logit is not None:
                 features = np.eye(len(z.levels), model.logit.slopes.shape[-1], -1)[:, None, None]
-                with jax.enable_x64(True):
+                with on_host():
                     probs = model.logit.matrices(Drive(jnp.asarray(features), jnp.ones((1, 1, 1))))
             index = pd.MultiIndex.from_product(
                 [pd.Index(z.levels, tupleize_cols=False), index], names=[z.name, "from"]
@@ -184,7 +185,7 @@ class Fit:
     @property
     def marginals(self) -> pd.DataFrame:
         """Each column's mean and standard deviation, or the probability of each level, in each regime."""
-        with jax.enable_x64(True):
+        with on_host():
             marginals = jax.device_get(forecasting.marginals_of(self.parameters))
         return by_column(self.schema, marginals, self._labels)
 
@@ -192,7 +193,7 @@ class Fit:
     def durations(self) -> pd.DataFrame:
         """The mean and the quantiles of a spell's length in each regime, and the parameters of its law."""
         model, levels = self.parameters, np.array(inference.QUANTILES)
-        with jax.enable_x64(True):
+        with on_host():
             lengths = np.array(semi_markov.spell_lengths(model, levels, law_ages(model)))
         table = pd.DataFrame(lengths, self._labels, ["mean", *quantile_names(levels)])
         if isinstance(model.duration, NegativeBinomial):
@@ -205,7 +206,7 @@ class Fit:
     @property
     def stationary(self) -> pd.Series:
         """Each regime's share of the rows in the long run, with covariates at their training means."""
-        with jax.enable_x64(True):
+        with on_host():
             shares = np.array(semi_markov.long_run_shares(self.parameters, law_ages(self.parameters)))
         return pd.Series(shares, self._labels, name="probability")
 
@@ -331,7 +332,7 @@ class Fit:
             rows, [cells] = future.read_covariates(schema, covariates, n, by_series=False)
             given = {name: rows.frame[name].to_numpy()[:n] for name in schema.given_names}
             cells = np.pad(cells, ((0, padded_length(n) - n), (0, 0)))
-        with jax.enable_x64(True):
+        with on_host():
             regimes, series = jax.device_get(
                 simulation.simulate(self.parameters, jax.random.key(seed), padded_length(n), covariates=cells)
             )
@@ -352,7 +353,7 @@ class Fit:
 
     def _run(self, function: Callable[[RegimeModel, Series], Any], data: Data) -> tuple[Rows, Any]:
         rows = self.schema.arrange(data)
-        with jax.enable_x64(True):
+        with on_host():
             return rows, jax.device_get(function(self.parameters, self.schema.encode(rows, self.parameters)))
 
     def _from_ends(
@@ -360,7 +361,7 @@ class Fit:
     ) -> tuple[Rows, Any]:
         rows = self.schema.arrange(data)
         ahead = future.future_of(self.schema, self.parameters, rows, steps, covariates)
-        with jax.enable_x64(True):
+        with on_host():
             series = self.schema.encode(rows, self.parameters)
             return rows, jax.device_get(
                 function(self.parameters, series, steps=steps, origins=rows.ends, covariates=ahead)

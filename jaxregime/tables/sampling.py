@@ -19,6 +19,7 @@ from jaxregime.bayes.target import Target, make_target
 from jaxregime.kernels.particles.base import AbstractFilter
 from jaxregime.kernels.particles.bootstrap import BootstrapFilter
 from jaxregime.kernels.particles.discrete import DiscreteFilter
+from jaxregime.learn.devices import on_host
 from jaxregime.model.ages import first_ages, fixed_ages, law_ages, uncapped_ages
 from jaxregime.model.inference import QUANTILES, smooth_regimes
 from jaxregime.parts.supports import count_parameters
@@ -168,7 +169,7 @@ def posterior(
     paths = max(_MOST_PATH_CELLS // len(rows.first), _FEWEST_PATHS)
     stride = -(-chains * draws // paths)
 
-    with jax.enable_x64(True):
+    with on_host():
         series = start.schema.encode(rows, start.parameters)
         prior = ModelPrior(start.parameters, series, priors, start.schema.units)
         target = make_target(prior, series, smooth_regimes(start.parameters, series).smoothed)

@@ -44,11 +44,8 @@ class Schema:
     @property
     def nodes(self) -> list[Hashable]:
         """The columns in the order of a network's graphs."""
-        return [
-            column.name
-            for column in [*self.categorical, *self.continuous]
-            if column.family in ("categorical", NODE)
-        ]
+        columns = self.categorical + self.continuous
+        return [column.name for column in columns if column.family in ("categorical", NODE)]
 
     @property
     def continuous(self) -> list[ContinuousColumn]:

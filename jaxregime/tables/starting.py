@@ -66,7 +66,7 @@ def _from_fit(earlier: Fit, candidate: Candidate, rows: Rows, settings: Settings
     known[: len(frame)] = earlier.viterbi(frame)
     return rough_start(
         blank,
-        dataclasses.replace(series, known=known),
+        dataclasses.replace(series, known=jax.numpy.asarray(known)),
         jax.random.key(settings.seed),
         0,
         settings.prior,

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 from scipy.optimize import linear_sum_assignment
 
+from jaxregime.learn.devices import on_host
 from jaxregime.tables.fitting import fit_many
 from jaxregime.tables.result import Fit
 from jaxregime.tables.rows import Data, arrange
@@ -55,7 +56,7 @@ def _numbered_as(earlier: Fit, fit: Fit, shared: pd.DataFrame) -> Fit:
     order = linear_sum_assignment(
         earlier.smooth(shared).T.to_numpy() @ fit.smooth(shared).to_numpy(), maximize=True
     )[1]
-    with jax.enable_x64(True):
+    with on_host():
         return dataclasses.replace(
             fit, parameters=jax.device_get(fit.parameters.select(order)), occupancy=fit.occupancy[order]
         )

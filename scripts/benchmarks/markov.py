@@ -45,6 +45,10 @@ class GaussianProblem:
             emission_scale_diags=jnp.sqrt(self.variances),
         )
 
+    @partial(jax.jit, static_argnums=(0, 1))
+    def dynamax_em(self, iterations, parameters, values):
+        return self.dynamax.fit_em(parameters, self.properties, values, num_iters=iterations, verbose=False)
+
     def hmmlearn(self, iterations=1):
         from hmmlearn.hmm import GaussianHMM
 
@@ -62,16 +66,11 @@ class GaussianProblem:
 
 def gaussian_em(regimes, rows, columns, iterations):
     p = GaussianProblem(regimes, rows, columns)
-
-    @partial(jax.jit, static_argnums=0)
-    def dynamax(n, parameters, values):
-        return p.dynamax.fit_em(parameters, p.properties, values, num_iters=n, verbose=False)
-
     fits = {
         "array": in_float64(lambda n: jxr.em(p.model, p.series, max_iter=n, tol=0)),
         "labelled": lambda n: jxr.fit(p.frame, p.spec, restarts=1, max_iter=n, tol=0, progress=False),
         "hmmlearn": lambda n: p.hmmlearn(n).fit(p.values),
-        "dynamax": lambda n: dynamax(n, p.parameters, p.single),
+        "dynamax": lambda n: p.dynamax_em(n, p.parameters, p.single),
     }
     return {name: 1e9 * seconds / rows for name, seconds in iteration_times(fits, iterations).items()}
 

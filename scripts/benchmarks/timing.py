@@ -19,10 +19,10 @@ def best_times(calls, rounds=ROUNDS):
     return {name: min(seconds[1:]) for name, seconds in times.items()}
 
 
-def iteration_times(fits, iterations):
+def iteration_times(fits, iterations, rounds=ROUNDS):
     """The difference between a long and a short fit, which leaves out everyone's set-up."""
     counts = (2, 2 + iterations)
-    times = best_times({(name, n): partial(fit, n) for name, fit in fits.items() for n in counts})
+    times = best_times({(name, n): partial(fit, n) for name, fit in fits.items() for n in counts}, rounds)
     return {name: (times[name, counts[1]] - times[name, counts[0]]) / iterations for name in fits}
 
 

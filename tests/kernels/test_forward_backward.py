@@ -1,3 +1,7 @@
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,10 +11,10 @@ from hypothesis import strategies as st
 from scipy import special, stats
 
 import jaxregime as jxr
-from jaxregime.kernels import execution, log_space, scaled
+from jaxregime.kernels import blocks, execution, log_space, parallel, paths, scaled
 from jaxregime.kernels.chain import Chain
+from jaxregime.kernels.paths import viterbi
 from jaxregime.kernels.special import digamma, log_gamma
-from jaxregime.kernels.viterbi import viterbi
 from tests.enumeration import enumerate_chain
 
 
@@ -23,8 +27,20 @@ def normal_chain(start, transition, means, y):
     return log(start), log(transition), stats.norm.logpdf(np.array(y, float)[:, None], means)
 
 
+class Kernels(NamedTuple):
+    forward_backward: Callable
+    viterbi: Callable
+
+
+@pytest.fixture(params=["cpu", "gpu"])
+def kernels(request, monkeypatch):
+    """The forms for each platform, whichever one runs the tests. New functions are traced afresh."""
+    monkeypatch.setattr(execution.jax, "default_backend", lambda: request.param)
+    return Kernels(jax.jit(lambda *x: jxr.forward_backward.__wrapped__(*x)), jax.jit(lambda x: viterbi(x)))
+
+
 @given(st.integers(0, 10**6), st.booleans(), st.sampled_from([1, 30, 2000]), st.sampled_from([0, 0.4]))
-def test_any_potentials_match_enumeration(x64, seed, varying, spread, forbidden):
+def test_any_potentials_match_enumeration(x64, kernels, seed, varying, spread, forbidden):
     rng = np.random.default_rng(seed)
     moves = rng.normal(size=(4, 3, 3) if varying else (3, 3)) * rng.choice([1, spread])
     moves = np.where((rng.random(moves.shape) < forbidden) & ~np.eye(3, dtype=bool), -np.inf, moves)
@@ -32,14 +48,14 @@ def test_any_potentials_match_enumeration(x64, seed, varying, spread, forbidden)
     emission = spread * rng.normal(size=(5, 3))
     total, smoothed, paths, scores = enumerate_chain(start, moves, emission)
 
-    result = jxr.forward_backward(start, moves, emission)
+    result = kernels.forward_backward(start, moves, emission)
     np.testing.assert_allclose(result.log_likelihood, total, rtol=1e-11, atol=1e-11)
     np.testing.assert_allclose(result.smoothed, smoothed, atol=1e-10)
     filtered = enumerate_chain(start, moves[:2] if varying else moves, emission[:3])[1][-1]
     np.testing.assert_allclose(result.filtered[2], filtered, atol=1e-10)
 
     padded = np.concatenate([moves, moves[:1]]) if varying else moves
-    path = jax.jit(viterbi)(Chain(start, padded, emission, np.arange(5) == 0, np.ones(5, bool)))
+    path = kernels.viterbi(Chain(start, padded, emission, np.arange(5) == 0, np.ones(5, bool)))
     np.testing.assert_allclose(scores[(paths == np.asarray(path)).all(axis=1)], scores.max(), rtol=1e-12)
 
 
@@ -49,36 +65,50 @@ def test_any_potentials_match_enumeration(x64, seed, varying, spread, forbidden)
     [([0, 20], [20, 20, 20], -205.059401), ([0, 60], [0, 60, 0, 0, 0], -1805.016135)],
     ids=["the likelier regime is out of reach", "a regime underflows and is needed again"],
 )
-def test_zero_transitions(wide, means, y, expected):
+def test_zero_transitions(kernels, wide, means, y, expected):
     with jax.enable_x64(wide):
-        result = jxr.forward_backward(*normal_chain([1, 0], [[0.9, 0.1], [0, 1]], means, y))
+        result = kernels.forward_backward(*normal_chain([1, 0], [[0.9, 0.1], [0, 1]], means, y))
     assert result.log_likelihood.dtype == (np.float64 if wide else np.float32)
     np.testing.assert_allclose(result.log_likelihood, expected, rtol=1e-8 if wide else 1e-6)
     np.testing.assert_allclose(np.sum([result.filtered, result.smoothed], axis=-1), 1, rtol=1e-6)
 
 
-def test_a_path_that_underflows_in_both_directions_is_found(x64):
+def test_a_path_that_underflows_in_both_directions_is_found(x64, kernels):
     # Two regimes that never meet. The second is 800 behind at each end and wins by 1,400.
     gains = np.concatenate([np.full(80, -10.0), np.full(300, 10.0), np.full(80, -10.0)])
-    result = jxr.forward_backward(log([0.5, 0.5]), log(np.eye(2)), np.stack([0 * gains, gains], axis=1))
+    result = kernels.forward_backward(log([0.5, 0.5]), log(np.eye(2)), np.stack([0 * gains, gains], axis=1))
     np.testing.assert_allclose(result.log_likelihood, 1400 + np.log(0.5))
     np.testing.assert_allclose(result.smoothed[:, 1], 1)
 
 
 @pytest.mark.parametrize("transition", [[[0.9, 0.1], [0.2, 0.8]], [[0.9, 0.1], [0, 1]]])
-def test_a_million_rows_in_float32(transition):
+def test_a_million_rows_in_float32(kernels, transition):
     densities = stats.norm.logpdf(np.random.default_rng(0).normal(size=10**6))
-    result = jxr.forward_backward(log([0.5, 0.5]), log(transition), np.stack([densities] * 2, axis=1))
+    result = kernels.forward_backward(log([0.5, 0.5]), log(transition), np.stack([densities] * 2, axis=1))
     assert result.smoothed.dtype == np.float32
     np.testing.assert_allclose(result.log_likelihood, densities.sum(), rtol=1e-6)
     np.testing.assert_allclose(np.sum(result.smoothed, axis=1), 1, rtol=1e-5)
-    moves = jax.grad(lambda a: jxr.forward_backward(log([0.5, 0.5]), a, np.zeros((10**6, 2))).log_likelihood)
+    moves = jax.grad(
+        lambda a: kernels.forward_backward(log([0.5, 0.5]), a, np.zeros((10**6, 2))).log_likelihood
+    )
     np.testing.assert_allclose(moves(log(transition)).sum(), 10**6, rtol=1e-4)
 
 
-def test_impossible_data_have_no_likelihood(x64):
-    result = jxr.forward_backward(log([1, 0]), log(np.eye(2)), log([[1, 0], [0, 1], [1, 1]]))
+def test_impossible_data_have_no_likelihood(x64, kernels):
+    result = kernels.forward_backward(log([1, 0]), log(np.eye(2)), log([[1, 0], [0, 1], [1, 1]]))
     assert result.log_likelihood == -np.inf
+    emission, first = log([[1, 0], [0, 1], [1, 1], [1, 1]]), np.array([True, False, False, True])
+    path = kernels.viterbi(Chain(log([1, 0]), log(np.eye(2)), emission, first, np.ones(4, bool)))
+    assert path[1:].tolist() == [-1, -1, 0]
+
+
+def test_an_outlier_does_not_round_away_the_rows_after_it(kernels):
+    y = np.random.default_rng(0).normal(1, 1, 40)
+    y[[11, 24]] = -1e5  # far likelier in the first regime, which is out of reach
+    chain = normal_chain([0, 0.5, 0.5], [[1, 0, 0], [0, 0.9, 0.1], [0, 0.2, 0.8]], [-50, 0, 2], y)
+    with jax.enable_x64(True):
+        expected = log_space.run_smoother(Chain(*chain, np.arange(40) == 0, np.ones(40, bool))).smoothed
+    np.testing.assert_allclose(kernels.forward_backward(*chain).smoothed, expected, atol=1e-5)
 
 
 @pytest.mark.parametrize("transition", [[[0.9, 0.1], [0.2, 0.8]], [[0.9, 0.1], [0, 1]]])
@@ -131,14 +161,30 @@ def test_each_scaled_layout_agrees_with_log_space(x64, states, rows, driven):
             np.testing.assert_allclose(found, expected, rtol=1e-9, atol=1e-12)
 
 
-@pytest.mark.parametrize("backend", ["cpu", "gpu"])
-def test_a_batch_may_mix_easy_and_hard_members(x64, monkeypatch, backend):
-    monkeypatch.setattr(execution.jax, "default_backend", lambda: backend)
+@pytest.mark.parametrize(
+    ("states", "rows", "driven"), [(1, 20, False), (2, 1024, False), (3, 2001, True), (12, 300, True)]
+)
+def test_the_parallel_form_agrees_with_the_sequential_one(x64, monkeypatch, states, rows, driven):
+    chain = long_chain(np.random.default_rng(states), states, rows, driven)
+    monkeypatch.setattr(blocks, "_MOST_BLOCKS", 100)
+
+    def run(form, backend):
+        monkeypatch.setattr(execution.jax, "default_backend", lambda: backend)
+        drawn = partial(paths.sample_path, key=jax.random.key(0))
+        return jax.jit(lambda x: [*form.run_filter(x), *form.run_smoother(x), viterbi(x), drawn(x)])(chain)
+
+    for found, expected in zip(run(parallel, "gpu"), run(log_space, "cpu"), strict=True):
+        np.testing.assert_allclose(found, expected, rtol=1e-9, atol=1e-12)
+
+
+@pytest.mark.parametrize("most_parallel", [0, 2])
+def test_a_batch_may_mix_easy_and_hard_members(x64, monkeypatch, kernels, most_parallel):
+    monkeypatch.setattr(execution, "_MOST_PARALLEL_STATES", most_parallel)
     chains = [normal_chain([1, 0], [[0.9, 0.1], [0, 1]], [0, far], [0, far, 0, 0, 0]) for far in (1, 60, 2)]
     start, moves, _ = chains[0]
 
     def likelihood(emission):
-        return jxr.forward_backward.__wrapped__(start, moves, emission).log_likelihood
+        return kernels.forward_backward(start, moves, emission).log_likelihood
 
     values, gradients = jax.jit(jax.vmap(jax.value_and_grad(likelihood)))(
         np.stack([chain[2] for chain in chains])

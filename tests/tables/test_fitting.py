@@ -229,11 +229,13 @@ def test_series_of_unequal_length_are_independent():
         np.testing.assert_allclose(ahead.loc[name], fit.forecast(part.assign(id=0), steps=2))
 
 
-@pytest.mark.parametrize("on_cpu", [True, False], ids=["threads", "stacked"])
-def test_fit_many_gives_the_separate_fits(monkeypatch, on_cpu):
+@pytest.mark.parametrize("stacked", [False, True])
+def test_fit_many_gives_the_separate_fits(monkeypatch, stacked):
     frames = [two_means(seed, rows) for seed, rows in enumerate([100, 300, 40])]
     alone = [jxr.fit(frame, jxr.hmm(2), restarts=3) for frame in frames]
-    monkeypatch.setattr(batches, "on_cpu", lambda: on_cpu)
+    if stacked:
+        monkeypatch.setattr(batches, "accelerator", lambda: jax.devices()[0])
+        monkeypatch.setattr(batches, "_CELLS_FOR_ACCELERATOR", 0)
     monkeypatch.setattr(fitting, "_MOST_STARTS_HELD", 6)
     for fit, expected in zip(jxr.fit_many(frames, jxr.hmm(2), restarts=3), alone, strict=True):
         np.testing.assert_allclose(fit.marginals, expected.marginals, rtol=1e-6)

@@ -9,7 +9,6 @@ from scipy import stats
 
 import jaxregime as jxr
 from jaxregime.bayes import chains, review
-from jaxregime.learn import batches
 from jaxregime.model import semi_markov
 from jaxregime.model.parameters import parameters
 from tests.examples import dated, poster_frame, random_model, sticky_path, two_networks, with_durations
@@ -121,14 +120,6 @@ def test_the_methods_agree(method):
     np.testing.assert_allclose(
         ours.remaining_duration["mean"], other.remaining_duration["mean"], atol=0.09 * 35
     )
-
-
-@slow
-def test_chains_that_are_stacked_as_on_an_accelerator_give_the_same_posterior(monkeypatch):
-    on_threads = sampled().estimates
-    monkeypatch.setattr(batches, "on_cpu", lambda: False)
-    stacked = jxr.posterior(FRAME, POISSON, **SHORT).estimates
-    assert (np.abs(stacked["mean"] - on_threads["mean"]) < 0.25 * on_threads["sd"]).all()
 
 
 @slow

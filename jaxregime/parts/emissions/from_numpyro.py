@@ -17,7 +17,8 @@ from jaxregime.parts.supports import AbstractSupport, Interval, Positive, Real
 
 def descendants(kind: type) -> Iterator[type]:
     """Newest first, so that a class that a notebook defines again takes the old one's place."""
-    for child in reversed(type.__subclasses__(kind)):
+    children: list[type] = type.__subclasses__(kind)
+    for child in reversed(children):
         yield child
         yield from descendants(child)
 

@@ -99,7 +99,7 @@ class LinearNetwork(AbstractDiscrete):
     def width(self) -> int:
         return self.parents.shape[-1]
 
-    @property
+    @property  # type: ignore[misc]
     def cardinalities(self) -> Int[Array, " N"]:  # type: ignore[override]
         return jnp.zeros(0, jnp.int32) if self.categorical is None else self.categorical.cardinalities
 
@@ -212,15 +212,16 @@ class LinearNetwork(AbstractDiscrete):
             keys = jax.random.split(jax.random.key(0), MOST_COMBINATIONS)
             columns = jax.vmap(network.sample, (0, None))(keys, regime).levels.T
             weights = jnp.repeat(weights / len(keys), len(keys))
-        return weights, *(
+        means, variances = (
             jnp.broadcast_to(x, (len(weights), self.width)) for x in self._system(regime, columns).moments()
         )
+        return weights, means, variances
 
     def marginals(self) -> Marginals:
         means, variances = jax.lax.map(
             lambda k: mixed_moments(*self._mixture(k), None), jnp.arange(self.regimes)
         )
-        probs = self.categorical and self.categorical.marginals().probs
+        probs = None if self.categorical is None else self.categorical.marginals().probs
         return Marginals(means, variances, probs, 0.0 if self._lists_levels else MOST_COMBINATIONS**-0.5)
 
     def cdf(self, values: Float[Array, " C"], given: Inputs) -> Float[Array, "K C"]:

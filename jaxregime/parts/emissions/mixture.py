@@ -105,7 +105,7 @@ class GaussianMixture(AbstractEmission):
         """Cut each regime's rows into slices, along a random direction or by their distance along it."""
         weight, count = weights.regimes.T, self.weights.shape[1]
         total = weight.sum(axis=1, keepdims=True)
-        along = contract("tc,c->t", series.values, jnp.resize(random[1:], self.width) - 0.5)[None]
+        along = contract("tc,c->t", series.values, jnp.resize(random[1:], (self.width,)) - 0.5)[None]
         along -= safe_divide((weight * along).sum(axis=1, keepdims=True), total)
         rank = ndtr(
             safe_divide(along, jnp.sqrt(safe_divide((weight * along**2).sum(1, keepdims=True), total)))

@@ -1,12 +1,21 @@
-"""The most probable path of states."""
+"""Paths of states: the most probable one, and draws from the posterior."""
 
+import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from jaxregime.kernels.arithmetic import combine_all, row_max
+from jaxregime.kernels import log_space, parallel
+from jaxregime.kernels.arithmetic import combine_all, row_max, take_rows
+from jaxregime.kernels.blocks import scan_in_blocks
 from jaxregime.kernels.chain import Chain, pick, pick_rows
-from jaxregime.kernels.execution import MOST_UNROLLED_STATES, in_turn_on_cpu, single_kernel
+from jaxregime.kernels.execution import (
+    MOST_UNROLLED_STATES,
+    in_turn_on_cpu,
+    on_cpu,
+    parallel_in_time,
+    single_kernel,
+)
 
 
 def _larger(a: Array, b: Array) -> Array:
@@ -16,6 +25,8 @@ def _larger(a: Array, b: Array) -> Array:
 def _best_scores(chain: Chain) -> Float[Array, "T K"]:
     """The log probability of the best path into each state at each row, up to a constant per row."""
     states = len(chain.log_initial)
+    if parallel_in_time(states):
+        return parallel.best_scores(chain)
 
     def loop(start: Array, log_transition: Array, rows: tuple) -> Array:
         def step(arriving: Array, row: tuple) -> tuple[Array, Array]:
@@ -41,6 +52,11 @@ def _best_scores(chain: Chain) -> Float[Array, "T K"]:
 
 def follow(pointers: Int[Array, "T K"], *, reverse: bool) -> Int[Array, " T"]:
     """The path on which `pointers[t, k]` is the state at row t when the one visited before was k."""
+    if not on_cpu():
+        first = jnp.zeros(1, pointers.dtype)
+        return scan_in_blocks(
+            lambda a, b: take_rows(b, a), lambda row: row, first, pointers, reverse=reverse
+        )[:, 0]
 
     def step(previous: Array, row: Array) -> tuple[Array, Array]:
         state = lax.dynamic_index_in_dim(row, previous, keepdims=False, allow_negative_indices=False)
@@ -54,10 +70,8 @@ def _better(left: tuple[Array, Array], right: tuple[Array, Array]) -> tuple[Arra
     return jnp.where(wins, right[0], left[0]), jnp.where(wins, right[1], left[1])
 
 
-@in_turn_on_cpu
-def viterbi(chain: Chain) -> Int[Array, " T"]:
-    """Ties go to the lower state. A row that no path can reach gets -1."""
-    scores = _best_scores(chain)
+def _trace_back(chain: Chain, scores: Float[Array, "T K"]) -> Int[Array, " T"]:
+    """From the last row back, the state with the best sum of its score and its move to the next."""
     states = scores.shape[1]
 
     def through(origin: int) -> tuple[Array, Array]:
@@ -66,5 +80,17 @@ def viterbi(chain: Chain) -> Int[Array, " T"]:
         return scores[:, origin, None] + log_move, jnp.int32(origin)
 
     _, pointers = combine_all(_better, [through(origin) for origin in range(states)])
-    path = follow(jnp.broadcast_to(pointers, scores.shape), reverse=True)
-    return jnp.where(row_max(scores) > -jnp.inf, path, -1)
+    return follow(jnp.broadcast_to(pointers, scores.shape), reverse=True)
+
+
+@in_turn_on_cpu
+def viterbi(chain: Chain) -> Int[Array, " T"]:
+    """Ties go to the lower state. A row that no path can reach gets -1."""
+    scores = _best_scores(chain)
+    return jnp.where(row_max(scores) > -jnp.inf, _trace_back(chain, scores), -1)
+
+
+def sample_path(chain: Chain, key: PRNGKeyArray) -> Int[Array, " T"]:
+    """One draw from the posterior, by the Gumbel-max rule."""
+    _, log_filtered = (parallel if parallel_in_time(len(chain.log_initial)) else log_space).forward(chain)
+    return _trace_back(chain, log_filtered + jax.random.gumbel(key, log_filtered.shape, log_filtered.dtype))

@@ -1,0 +1,40 @@
+"""Where the labelled level computes: in float64 on the CPU, with an accelerator kept for large batches.
+
+A short series is a chain of tiny steps, which a CPU finishes before a GPU has started them.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import Any
+
+import jax
+
+from jaxregime.kernels.execution import on_cpu
+
+_set_aside: ContextVar[Any] = ContextVar("accelerator", default=None)
+
+
+def default_device() -> Any:
+    chosen = jax.default_device.value
+    return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
+
+
+def accelerator() -> Any:
+    """The caller's default device, unless that is a CPU."""
+    return _set_aside.get() if on_cpu() else default_device()
+
+
+def _host() -> Any:
+    platforms = jax.config.values["jax_platforms"]
+    return jax.local_devices(backend="cpu")[0] if not platforms or "cpu" in platforms else default_device()
+
+
+@contextlib.contextmanager
+def on_host() -> Iterator[None]:
+    token = _set_aside.set(accelerator())
+    try:
+        with jax.enable_x64(True), contextlib.nullcontext() if on_cpu() else jax.default_device(_host()):
+            yield
+    finally:
+        _set_aside.reset(token)
