@@ -1,5 +1,7 @@
 """Intervals and networks on data drawn without the package. docs/accuracy.md states the designs."""
 
+import itertools
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -51,17 +53,36 @@ def test_intervals_cover_nine_times_in_ten():
         np.testing.assert_allclose(covered.mean(), 0.9, atol=0.03)
 
 
+def weakest_edge(slopes):
+    """The smallest partial correlation between a parent and its child, given any of the other columns."""
+    spread = np.linalg.inv(np.eye(5) - slopes)
+    covariance, found = spread.T @ spread, [1.0]
+    for pair in np.argwhere(slopes):
+        for mask in itertools.product([False, True], repeat=3):
+            kept = [*pair, *np.setdiff1d(range(5), pair)[list(mask)]]
+            precision = np.linalg.inv(covariance[kept][:, kept])
+            found.append(abs(precision[0, 1]) / np.sqrt(precision[0, 0] * precision[1, 1]))
+    return min(found)
+
+
+def faithful_slopes(rng):
+    """Where paths nearly cancel, another graph gives nearly the same law, and no method can tell."""
+    graph = random_dag(rng, 5, 2, 0.5)
+    while weakest_edge(slopes := graph * rng.choice([-1, 1], (5, 5)) * rng.uniform(0.5, 1.2, (5, 5))) < 0.15:
+        pass
+    return slopes
+
+
 def linear_sample(seed, mixed, rows=3000):
     """Each regime has a random graph on five columns. If mixed, a coin is also the parent of one of them."""
     rng = np.random.default_rng([mixed, seed])
     path, coin = sticky_path(rng, rows, stay=0.98), rng.integers(2, size=rows)
     graphs, values = np.zeros((2, 6, 6), bool), np.zeros((rows, 5))
     for regime, graph in enumerate(graphs):
-        graph[1:, 1:], graph[0, 1 + rng.integers(5)] = random_dag(rng, 5, 2, 0.5), mixed
-        slopes = graph[1:, 1:] * rng.choice([-1, 1], (5, 5)) * rng.uniform(0.5, 1.2, (5, 5))
-        drawn = (rng.normal(size=(rows, 5)) + 1.5 * np.outer(coin, graph[0, 1:])) @ np.linalg.inv(
-            np.eye(5) - slopes
-        )
+        slopes = faithful_slopes(rng)
+        graph[1:, 1:], graph[0, 1 + rng.integers(5)] = slopes != 0, mixed
+        noise = rng.normal(size=(rows, 5)) + 1.5 * np.outer(coin, graph[0, 1:])
+        drawn = noise @ np.linalg.inv(np.eye(5) - slopes)
         values[path == regime] = drawn[path == regime]
     frame = (
         pd.DataFrame(values, columns=list("abcde"))

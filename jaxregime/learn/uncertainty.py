@@ -72,6 +72,13 @@ def _information(
     return _along_axes(jax.grad(loss), jnp.zeros(sum(map(len, cells.values())), series.values.dtype))
 
 
+@jax.jit
+def _slopes(model: RegimeModel, cells: Cells, units: Units) -> dict[str, Array]:
+    """Of each parameter, in these units, along each coordinate."""
+    origin = jnp.zeros(sum(map(len, cells.values())))
+    return _along_axes(lambda change: parameters(_moved(model, cells, change).in_units(units)), origin)
+
+
 def standard_errors(model: RegimeModel, series: Series, prior: Prior, units: Units) -> dict[str, np.ndarray]:
     """Of each parameter in these units, by the delta method. NaN where the objective has no peak in it."""
     cells = _coordinates(model)
@@ -87,15 +94,8 @@ def standard_errors(model: RegimeModel, series: Series, prior: Prior, units: Uni
     scale = np.abs(np.diagonal(information)) ** 0.5
     scale = 1 / np.where(scale > 0, scale, 1)
     sizes, axes = np.linalg.eigh((information + information.T) / 2 * np.outer(scale, scale))
-
-    @jax.jit
-    def slopes(model: RegimeModel) -> dict[str, Array]:
-        return _along_axes(
-            lambda change: parameters(_moved(model, cells, change).in_units(units)), jnp.zeros(size)
-        )
-
     errors = {}
-    for name, slope in jax.device_get(slopes(model)).items():
+    for name, slope in jax.device_get(_slopes(model, cells, units)).items():
         squares = np.tensordot(axes.T * scale, slope, 1) ** 2
         unknown = squares[sizes <= _FLAT].sum(axis=0) > 1e-6 * squares.sum(axis=0)
         errors[name] = np.where(

@@ -95,10 +95,10 @@ class LogitTransition(AbstractTransition):
     def log_prior(self, prior: Prior) -> Float[Array, ""]:
         return self._log_priors(prior).sum()
 
-    def feature_units(self, units: Units) -> tuple[Float[np.ndarray, " F"], Float[np.ndarray, " F"]]:
-        def listed(own: np.ndarray, given: np.ndarray, neutral: float) -> np.ndarray:
-            z = np.full(self.z_features, neutral if self.z_value is None else own[self.z_value])
-            return np.concatenate([z, given[len(given) - self.covariates :]])
+    def feature_units(self, units: Units) -> tuple[Float[Array, " F"], Float[Array, " F"]]:
+        def listed(own: np.ndarray, given: np.ndarray, neutral: float) -> Array:
+            z = jnp.full(self.z_features, neutral if self.z_value is None else own[self.z_value])
+            return jnp.concatenate([z, given[len(given) - self.covariates :]])
 
         return listed(units.shift, units.covariate_shift, 0), listed(units.scale, units.covariate_scale, 1)
 

@@ -43,7 +43,7 @@ def test_z_is_found_where_there_is_one(criterion, compilations):
         "SDO-HMM, z=x",
     ]
     assert fits[0].transitions.index.names == ["b", "from"]
-    assert sum("climb" in name for name in compilations) <= 2
+    assert sum("climb" in name for name in compilations) <= 3  # no Z, and Zs of two and four levels
 
 
 def test_each_model_is_offered_once():

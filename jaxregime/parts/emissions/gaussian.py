@@ -7,7 +7,6 @@ from typing import Any, ClassVar, Self
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.scipy.linalg import cho_solve, solve_triangular
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
@@ -164,7 +163,7 @@ class Gaussian(AbstractEmission):
 
     def in_units(self, units: Units) -> Self:
         shift, scale = units[:2]
-        covariances = np.outer(scale, scale)[None] * self.covariances
+        covariances = (scale[:, None] * scale[None])[None] * self.covariances
         return self.replace(means=shift[None] + scale[None] * self.means, covariances=covariances)
 
     def supports(self) -> Self:

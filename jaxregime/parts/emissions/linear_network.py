@@ -1,5 +1,6 @@
 """A Bayesian network in each regime, with continuous nodes that are normal and linear in their parents."""
 
+import dataclasses
 from typing import Any, ClassVar, Self
 
 import equinox as eqx
@@ -158,6 +159,8 @@ class LinearNetwork(AbstractDiscrete):
 
     def _completed(self, series: Series) -> tuple[completed.DistinctRows, Series]:
         """A row for each way to fill each row's missing levels."""
+        if self.categorical is None:  # any levels belong to another part
+            series = dataclasses.replace(series, levels=series.levels[:, :0], has_level_gaps=False)
         if self.categorical is None or not series.has_level_gaps:
             return completed.DistinctRows(series.levels.T, None, None), series
         rows = completed.distinct_rows(series, self.categorical.levels)

@@ -92,7 +92,7 @@ class MeanAdjustedAR(AbstractEmission):
         return log_covariance_prior(self.covariances, prior)
 
     def in_units(self, units: Units) -> Self:
-        plain, ratio = self._plain.in_units(units), np.outer(units.scale, 1 / units.scale)
+        plain, ratio = self._plain.in_units(units), units.scale[:, None] / units.scale[None]
         return self.replace(means=plain.means, covariances=plain.covariances, ar=self.ar * ratio[None, None])
 
     def supports(self) -> Self:

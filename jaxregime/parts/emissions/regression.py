@@ -163,7 +163,7 @@ class Regression(AbstractEmission):
 
     def in_units(self, units: Units) -> Self:
         shift, scale = (
-            np.concatenate([np.tile(own, self.lags), given[: self.regressors]])[None, None]
+            jnp.concatenate([*[own] * self.lags, given[: self.regressors]])[None, None]
             for own, given in zip(units[:2], units[2:], strict=True)
         )
         slopes = self._slopes * units.scale[None, :, None] / scale
