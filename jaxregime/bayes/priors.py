@@ -13,6 +13,7 @@ from jaxtyping import Array, Float, Int
 from numpyro import distributions as dist
 
 from jaxregime.kernels.arithmetic import contract, normalise
+from jaxregime.kernels.factors import factorise
 from jaxregime.model.parameters import parameters, supports, with_parameters
 from jaxregime.model.regime_model import RegimeModel
 from jaxregime.parts import supports as kinds
@@ -70,7 +71,7 @@ class _Variances(_Site):
 
 class _Correlations(_Site):
     def read(self, parameter: Array) -> Array:
-        factor = jnp.linalg.cholesky(parameter)
+        factor = factorise(parameter).root
         return factor / jnp.linalg.norm(factor, axis=-1, keepdims=True)
 
     def write(self, parameter: Array, value: Array) -> Array:

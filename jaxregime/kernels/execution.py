@@ -73,7 +73,7 @@ def _broadcast(size: int, batched: Any, arrays: Any) -> Any:
 
 def in_turn_on_cpu(function: Callable[..., Any]) -> Callable[..., Any]:
     """Under `vmap` on a CPU, run members in turn, so that branches and loops stay real."""
-    sequential = jax.custom_batching.sequential_vmap(function)
+    sequential = jax.custom_batching.sequential_vmap(lambda *arrays: function(*arrays))
     return lambda *arrays: sequential(*arrays) if on_cpu() else function(*arrays)
 
 

@@ -2,10 +2,10 @@
 
 import jax
 import jax.numpy as jnp
-from jax.scipy.linalg import cho_factor, cho_solve
 from jaxtyping import Array, Float
 
 from jaxregime.kernels.arithmetic import contract, finite_log
+from jaxregime.kernels.factors import factorise
 from jaxregime.model.expectations import AgeCounts
 from jaxregime.model.regime_model import RegimeModel
 from jaxregime.model.spells import dynamics
@@ -47,8 +47,8 @@ def maximise_duration(
     weighted = (at_risk * hazard * (1 - hazard))[..., None] * slopes[1]
     information = contract("zkap,zkaq->kpq", weighted, slopes[1])
     damping = prior.duration + jnp.finfo(free.dtype).eps ** 0.5 * (1 + jnp.diagonal(information, 0, 1, 2))
-    factor = cho_factor(information + jax.vmap(jnp.diag)(damping))
-    step = cho_solve(factor, (gradient - prior.duration * free)[..., None])[..., 0]
+    factors = factorise(information + jax.vmap(jnp.diag)(damping))
+    step = factors.solve((gradient - prior.duration * free)[..., None])[..., 0]
     step /= jnp.maximum(jnp.abs(step).max(axis=1, keepdims=True) / _LONGEST_STEP, 1)
 
     def objective(free: Float[Array, "K P"]) -> Float[Array, ""]:

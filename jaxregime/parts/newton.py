@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float, PyTree
 
 from jaxregime.kernels.arithmetic import contract, row_sum
+from jaxregime.kernels.execution import in_turn_on_cpu
 from jaxregime.parts.supports import constrain, unconstrain
 
 _RADIUS = 2.0  # about the longest step from zero
@@ -33,7 +34,7 @@ def _direction(gradient: Float[Array, "B P"], information: Float[Array, "B P P"]
     diagonal = jnp.abs(jnp.diagonal(information, 0, 1, 2))
     damping = jnp.abs(gradient) / (_RADIUS + jnp.abs(free))
     scale = jax.lax.rsqrt(jnp.where(diagonal + damping > 0, diagonal + damping, 1))
-    sizes, axes = jnp.linalg.eigh(information * scale[:, None] * scale[..., None])
+    sizes, axes = jax.vmap(in_turn_on_cpu(jnp.linalg.eigh))(information * scale[:, None] * scale[..., None])
     sizes = jnp.abs(sizes) + contract("bp,bpq->bq", damping * scale**2, axes**2)
     along = contract("bp,bpq->bq", scale * gradient, axes) / (sizes + jnp.finfo(free.dtype).eps ** 0.5)
     return jnp.nan_to_num(scale * contract("bpq,bq->bp", axes, along))

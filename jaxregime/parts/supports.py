@@ -15,6 +15,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, PyTree
 
 from jaxregime.kernels.arithmetic import contract, normalise, softmax
+from jaxregime.kernels.factors import factorise
 
 
 class AbstractSupport(eqx.Module):
@@ -164,7 +165,7 @@ class Covariance(AbstractSupport):
     """Through the Cholesky factor, with the log of its diagonal."""
 
     def unconstrain(self, value: Array) -> Array:
-        factor, diagonal = jnp.linalg.cholesky(value), np.eye(value.shape[-1], dtype=bool)
+        factor, diagonal = factorise(value).root, np.eye(value.shape[-1], dtype=bool)
         return jnp.where(diagonal, jnp.log(jnp.where(diagonal, factor, 1)), factor)
 
     def constrain(self, free: Array, value: Array) -> Array:

@@ -7,11 +7,11 @@ from typing import Any, ClassVar, Self
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jax.scipy.linalg import cho_solve, solve_triangular
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from jaxregime.kernels.arithmetic import contract, cross_sum, row_sum, safe_divide
 from jaxregime.kernels.execution import MOST_CELLS_AT_ONCE, within_memory
+from jaxregime.kernels.factors import Factors, factorise
 from jaxregime.parts.base import as_floats
 from jaxregime.parts.emissions.base import AbstractEmission, Marginals, Weights
 from jaxregime.parts.emissions.diagonal_gaussian import collapsed
@@ -20,17 +20,10 @@ from jaxregime.parts.series import NO_INPUTS, Inputs, Row, Series, Units
 from jaxregime.parts.supports import Covariance, Real
 
 
-def _inverse_factor(covariance: Float[Array, "C C"]) -> Float[Array, "C C"]:
-    if len(covariance) == 1:
-        return jax.lax.rsqrt(covariance)
+def _observed_factor(covariance: Float[Array, "C C"], observed: Bool[Array, " C"]) -> Factors:
+    """Of the observed block, with the identity in place of the rest."""
     identity = jnp.eye(len(covariance), dtype=covariance.dtype)
-    return solve_triangular(jnp.linalg.cholesky(covariance), identity, lower=True)
-
-
-def _observed_factor(covariance: Float[Array, "C C"], observed: Bool[Array, " C"]) -> Float[Array, "C C"]:
-    """The Cholesky factor of the observed block, with the identity in place of the rest."""
-    identity = jnp.eye(len(covariance), dtype=covariance.dtype)
-    return jnp.linalg.cholesky(jnp.where(observed[:, None] & observed[None], covariance, identity))
+    return factorise(jnp.where(observed[:, None] & observed[None], covariance, identity))
 
 
 def _over_gap_rows(
@@ -55,16 +48,16 @@ def log_density(series: Series, mean: Float[Array, " C"], covariance: Float[Arra
     if len(mean) == 1:
         terms = residuals[:, 0] ** 2 * (1 / covariance[0, 0]) + jnp.log(2 * math.pi * covariance[0, 0])
         return jnp.where(series.observed[:, 0], -0.5 * terms, 0)
-    whiten = _inverse_factor(covariance)
+    whiten = factorise(covariance).whiten
     distance = row_sum(contract("tj,ij->ti", residuals, whiten) ** 2)
     density = jnp.log(jnp.diagonal(whiten)).sum() - 0.5 * (distance + len(mean) * math.log(2 * math.pi))
     if series.value_gaps is None:
         return density
 
     def marginal(observed: Array, residual: Array) -> tuple[Array, None]:
-        factor = _observed_factor(covariance, observed)
-        white = solve_triangular(factor, jnp.where(observed, residual, 0), lower=True)
-        terms = jnp.log(jnp.diagonal(factor)) + 0.5 * (white**2 + math.log(2 * math.pi))
+        whiten = _observed_factor(covariance, observed).whiten
+        white = row_sum(whiten * jnp.where(observed, residual, 0)[None])
+        terms = 0.5 * (white**2 + math.log(2 * math.pi)) - jnp.log(jnp.diagonal(whiten))
         return -jnp.where(observed, terms, 0).sum(), None
 
     return density.at[series.value_gaps.rows].set(_over_gap_rows(marginal, series, residuals)[0], mode="drop")
@@ -77,7 +70,7 @@ def fill_gaps(series: Series, weight: Array, mean: Array, covariance: Array) -> 
 
     def conditional(observed: Array, values: Array, weight: Array) -> tuple[Array, Array]:
         known = jnp.where(observed[:, None], covariance, 0)
-        slopes = cho_solve((_observed_factor(covariance, observed), True), known)
+        slopes = _observed_factor(covariance, observed).solve(known)
         filled = jnp.where(observed, values, mean + contract("i,ij->j", values - mean, slopes))
         left = covariance - contract("ij,ik->jk", known, slopes)
         return filled, jnp.where(observed[:, None] | observed[None], 0, weight * left)
@@ -98,12 +91,12 @@ def estimate_covariance(
 def unless_collapsed(covariances: Float[Array, "K C C"], prior: Prior) -> Float[Array, "K C C"]:
     if prior.variance:
         return covariances
-    unexplained = jnp.diagonal(jnp.linalg.cholesky(covariances), axis1=1, axis2=2) ** 2
+    unexplained = jnp.diagonal(factorise(covariances).root, axis1=1, axis2=2) ** 2
     return jnp.where(collapsed(unexplained, prior).any(), jnp.nan, covariances)
 
 
 def log_covariance_prior(covariances: Float[Array, "K C C"], prior: Prior) -> Float[Array, ""]:
-    ratio = jax.vmap(_inverse_factor)(covariances) ** 2 * prior.noise_variance[None, None]
+    ratio = factorise(covariances).whiten ** 2 * prior.noise_variance[None, None]
     diagonal = jnp.diagonal(ratio, axis1=1, axis2=2)
     return 0.5 * prior.variance * (jnp.log(diagonal).sum() - ratio.sum() + diagonal.size)
 
@@ -140,7 +133,7 @@ class Gaussian(AbstractEmission):
 
     def sample(self, key: PRNGKeyArray, regime: Int[Array, ""], given: Inputs = NO_INPUTS) -> Row:
         noise = jax.random.normal(key, (self.width,), self.means.dtype)
-        factor = jnp.linalg.cholesky(self.covariances)[regime]
+        factor = factorise(self.covariances).root[regime]
         return Row(self.means[regime] + row_sum(factor * noise[None]), jnp.zeros(0, jnp.int32))
 
     def marginals(self) -> Marginals:

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.scipy.linalg import cho_solve
 from jaxtyping import Array, Bool, Float
 
 from jaxregime.kernels.arithmetic import contract, row_sum
+from jaxregime.kernels.factors import factorise
 from jaxregime.parts.series import Series
 
 
@@ -40,10 +40,12 @@ class LinearSystem(NamedTuple):
         identity, scale = jnp.eye(len(values), dtype=values.dtype), jax.lax.rsqrt(self.variances)
         whiten = scale[:, None] * (identity - self.coefficients)
         of_gaps = jnp.where(observed[None], 0, whiten)
-        factor = jnp.linalg.cholesky(contract("ci,cj->ij", of_gaps, of_gaps) + identity * observed[None])
-        covariance = cho_solve((factor, True), identity) * ~observed[None]
+        factors = factorise(contract("ci,cj->ij", of_gaps, of_gaps) + identity * observed[None])
+        covariance = factors.solve(identity) * ~observed[None]
         pull = contract("ci,c->i", of_gaps, scale * self.intercepts - row_sum(whiten * values[None]))
-        log_volume = jnp.where(observed, 0, 0.5 * math.log(2 * math.pi) - jnp.log(jnp.diagonal(factor))).sum()
+        log_volume = jnp.where(
+            observed, 0, 0.5 * math.log(2 * math.pi) - jnp.log(jnp.diagonal(factors.root))
+        ).sum()
         return values + row_sum(covariance * pull[None]), log_volume, covariance
 
     def fill(self, series: Series) -> Filled:

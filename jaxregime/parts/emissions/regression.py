@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from jaxregime.kernels.arithmetic import contract, cross_sum, row_sum, safe_divide
-from jaxregime.kernels.execution import stored, within_memory
+from jaxregime.kernels.execution import in_turn_on_cpu, stored, within_memory
 from jaxregime.parts.base import as_floats, optional_floats
 from jaxregime.parts.emissions import gaussian
 from jaxregime.parts.emissions.base import AbstractEmission, Marginals, Weights
@@ -145,7 +145,9 @@ class Regression(AbstractEmission):
             products = cross_sum(weight[:, None] * centred, jnp.hstack([centred, residuals]))
             gram, moments = jnp.split(products, [len(centre)], axis=1)
             ridge = 100 * jnp.finfo(gram.dtype).eps * (jnp.diagonal(gram) + total * centre**2)
-            change = jnp.linalg.solve(gram + jnp.diag(jnp.where(ridge > 0, ridge, 1)), moments).T
+            change = in_turn_on_cpu(jnp.linalg.solve)(
+                gram + jnp.diag(jnp.where(ridge > 0, ridge, 1)), moments
+            ).T
             residuals = stored(residuals - _times(centred, change))
             covariance = gaussian.estimate_covariance(residuals, weight, uncertainty, prior)
             return slopes + change, level - row_sum(change * centre[None]), covariance
