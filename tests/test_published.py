@@ -180,5 +180,10 @@ def test_seqhmms_fit_is_the_maximum_given_its_zeros(data_folder):
     )
     fit = maximum(lives, spec, sequence="id")
     np.testing.assert_allclose(fit.log_likelihood, -14245.0023, atol=1e-3)
-    assert fit.parameter_count == 34
-    np.testing.assert_allclose(fit.bic, 28842.7, atol=0.05)
+    assert fit.parameter_count == 16
+
+    # seqHMM's BIC also counts the probabilities that came out as zero.
+    plain = jxr.fit(lives, jxr.hmm(5, allowed="left_to_right"), sequence="id", restarts=1, max_iter=0)
+    np.testing.assert_allclose(
+        plain.bic + 2 * (plain.log_likelihood - fit.log_likelihood), 28842.7, atol=0.05
+    )

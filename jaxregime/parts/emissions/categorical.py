@@ -8,7 +8,8 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from jaxregime.kernels.arithmetic import draw_level, safe_log
+from jaxregime.kernels.arithmetic import draw_level, long_sum, safe_log
+from jaxregime.kernels.execution import stored
 from jaxregime.parts.base import (
     as_floats,
     as_integers,
@@ -20,6 +21,8 @@ from jaxregime.parts.emissions.base import AbstractDiscrete, Marginals, Weights
 from jaxregime.parts.prior import Prior
 from jaxregime.parts.series import NO_INPUTS, Inputs, Row, Series
 from jaxregime.parts.supports import Simplex
+
+_FEW_LEVELS = 4  # up to this many, comparing with each beats indexing
 
 
 class Categorical(AbstractDiscrete):
@@ -50,10 +53,14 @@ class Categorical(AbstractDiscrete):
     def log_prob(self, series: Series) -> Float[Array, "T K"]:
         def add_column(total: Array, column: tuple[Array, Array]) -> tuple[Array, None]:
             log_table, level = column
+            if len(log_table) <= _FEW_LEVELS:
+                return total + sum(
+                    jnp.where(level[:, None] == n, row[None], 0) for n, row in enumerate(log_table)
+                ), None
             return total + jnp.where(level[:, None] < 0, 0, jnp.take(log_table, level, 0, mode="clip")), None
 
         zero = jnp.zeros((len(series.levels), self.regimes), self.probs.dtype)
-        columns = (safe_log(self.probs).transpose(1, 2, 0), series.levels.T)
+        columns = (stored(safe_log(self.probs).transpose(1, 2, 0)), series.levels.T)
         total, _ = jax.lax.scan(add_column, zero, columns, unroll=8)
         return total + series.nan_outside(self.cardinalities)[:, None]
 
@@ -69,15 +76,24 @@ class Categorical(AbstractDiscrete):
     def marginals(self) -> Marginals:
         return Marginals(probs=self.probs)
 
-    def maximise(self, series: Series, weights: Weights, prior: Prior, search: Array | bool) -> Self:
+    def _counts(self, series: Series, weights: Weights, prior: Prior) -> Float[Array, "K N L"]:
+        """Of the rows with each level, imaginary ones included. A gap matches no level."""
+        levels = self.probs.shape[-1]
+
         def count(level: Int[Array, " T"]) -> Float[Array, "L K"]:
-            return jax.ops.segment_sum(weights.regimes, level, self.probs.shape[-1])  # drops the gaps
+            if levels > _FEW_LEVELS:
+                return jax.ops.segment_sum(weights.regimes, level, levels)
+            return long_sum(
+                jnp.where(level[None, None] == np.arange(levels)[:, None, None], weights.regimes.T[None], 0)
+            )
 
         counts = jax.lax.map(count, series.levels.T).transpose(2, 0, 1)
         if weights.driver_levels is not None:
             counts = counts.at[:, weights.driver].set(weights.driver_levels.sum(axis=0))
-        counts = jnp.where(self._allowed, counts + prior.table, 0)
-        return self.replace(probs=estimate_probabilities(counts, self._allowed))
+        return jnp.where(self._allowed, counts + prior.table, 0)
+
+    def maximise(self, series: Series, weights: Weights, prior: Prior, search: Array | bool) -> Self:
+        return self.replace(probs=estimate_probabilities(self._counts(series, weights, prior), self._allowed))
 
     def log_prior(self, prior: Prior) -> Float[Array, ""]:
         return log_dirichlet(self.probs, prior.table * self._allowed.astype(self.probs.dtype))
