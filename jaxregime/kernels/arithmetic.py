@@ -37,6 +37,11 @@ def finite_log(x: Array) -> Array:
     return jnp.maximum(x, _log_zero(x))
 
 
+def expected_log(uses: Array, log: Array) -> Float[Array, ""]:
+    """The sum of the products, in which what is never used adds nothing."""
+    return jnp.where(uses > 0, uses * finite_log(log), 0).sum()
+
+
 def is_log_zero(x: Array) -> Array:
     return x < _log_zero(x) / 2
 

@@ -13,6 +13,8 @@ from jax.experimental.xla_metadata import set_xla_metadata
 MOST_UNROLLED_STATES = 64
 MOST_CELLS_AT_ONCE = 2**22
 _MOST_PARALLEL_STATES = 32
+# For code that runs briefly. JAX 0.10 compiles twice as fast with its older emitters, which later ones lack.
+QUICK_TO_COMPILE = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else None
 _FEWEST_STEPS = 4  # XLA may unroll fewer, and there is then no loop
 
 

@@ -2,6 +2,7 @@
 
 import operator
 import os
+import threading
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -20,18 +21,34 @@ _CELLS_FOR_ACCELERATOR = 2**22  # per core; fewer are done before an accelerator
 
 Advance = Callable[[int], object]  # told how many more jobs are done
 
+_compiled_ahead: set[tuple] = set()
+
 
 def _cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def _on_threads(function: Callable[..., Any], jobs: Sequence[tuple], advance: Advance) -> list[Any]:
+def _with_these_settings(function: Callable[..., Any]) -> Callable[..., Any]:
+    """JAX's settings belong to a thread."""
     wide, device = jax.dtypes.canonicalize_dtype(float) == np.float64, jax.default_device.value
 
-    def run(job: tuple) -> Any:
-        with jax.enable_x64(wide), jax.default_device(device):  # settings belong to a thread
-            return jax.device_get(function(*job))
+    def run(*given: Any) -> Any:
+        with jax.enable_x64(wide), jax.default_device(device):
+            return function(*given)
 
+    return run
+
+
+def compile_ahead(function: Any, *given: Any, **static: Any) -> None:
+    """Have another thread compile a jitted function, which JAX's cache then holds for its first call."""
+    leaves, structure = jax.tree.flatten(given)
+    if (call := (function, structure, *map(np.shape, leaves), *static.values())) not in _compiled_ahead:
+        _compiled_ahead.add(call)
+        threading.Thread(target=_with_these_settings(function.lower(*given, **static).compile)).start()
+
+
+def _on_threads(function: Callable[..., Any], jobs: Sequence[tuple], advance: Advance) -> list[Any]:
+    run = _with_these_settings(lambda job: jax.device_get(function(*job)))
     pool = ThreadPoolExecutor(_cores())
     try:
         futures = [pool.submit(run, job) for job in jobs]

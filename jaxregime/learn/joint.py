@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxregime.kernels.arithmetic import finite_log, normalise
+from jaxregime.kernels.arithmetic import expected_log, normalise
 from jaxregime.model import markov
 from jaxregime.model.expectations import Expectations
 from jaxregime.model.regime_model import RegimeModel
@@ -42,16 +42,15 @@ def _expected_log_joint(
     model: RegimeModel, series: Series, expected: Expectations, prior: Prior
 ) -> Float[Array, ""]:
     model = model.for_training(prior)
+    starts, moves, states, *driver = expected.uses
     potentials: tuple
     if expected.by_age is None:
         potentials = markov.potentials(model, series)
     else:
         spells = to_spells(model, series, expected.by_age.starts.shape[1])
-        potentials = (*spells[:3], spells.log_driver)
-    terms = jax.tree.map(
-        lambda uses, log: jnp.where(uses > 0, uses * finite_log(log), 0).sum(), expected.uses, potentials
-    )
-    return sum(jax.tree.leaves(terms)) + model.log_prior(prior)
+        potentials = (spells.log_initial, spells.log_moves, spells.log_driver)
+    by_moves = sum(jax.tree.leaves(jax.tree.map(expected_log, (starts, moves, *driver), potentials)))
+    return by_moves + model.emission.expected_log_prob(series, states) + model.log_prior(prior)
 
 
 def maximise_jointly(

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxregime.learn.batches import run_all
+from jaxregime.kernels.execution import QUICK_TO_COMPILE
+from jaxregime.learn.batches import compile_ahead, run_all
 from jaxregime.learn.loop import MAX_ITER, ROUGH_TOLERANCE, Climb, Status, climb
 from jaxregime.learn.starts import WARM_UP, forbids_moves, rough_start, warm_up
 from jaxregime.learn.steps import Optimiser
@@ -19,6 +20,8 @@ from jaxregime.parts.prior import Prior
 from jaxregime.parts.series import Series
 
 _HEATS = ((10, 3), (WARM_UP - 10, 1))  # iterations, and how many starts then go on
+
+_rough_start = jax.jit(rough_start, static_argnames="forbids", compiler_options=QUICK_TO_COMPILE)
 
 
 class Settings(NamedTuple):
@@ -60,16 +63,22 @@ def _fit_all(function: Callable[..., Any], jobs: Sequence[tuple], title: str | N
     return iter(run_all(function, jobs, progress=title, cells=cells))
 
 
-def _climb_all(groups: Sequence[Sequence[_Job]], settings: Settings, title: str | None) -> list[list[Climb]]:
+def _climb(
+    start: RegimeModel, series: Series, *, settings: Settings, ages: int, run: Callable[..., Any] = climb
+) -> Climb:
     capacity = 1 << max(settings.max_iter, MAX_ITER).bit_length()  # so that max_iter rarely recompiles
+    given = (start, series, settings.prior, settings.max_iter, settings.tol)
+    return run(*given, optimiser=settings.optimiser, capacity=capacity, ages=ages)
 
-    def run(start: RegimeModel, series: Series, *, ages: int) -> Climb:
-        given = (start, series, settings.prior, settings.max_iter, settings.tol)
-        return climb(*given, optimiser=settings.optimiser, capacity=capacity, ages=ages)
 
+def _climb_all(groups: Sequence[Sequence[_Job]], settings: Settings, title: str | None) -> list[list[Climb]]:
     jobs = list(itertools.chain(*groups))
     ends = {
-        ages: _fit_all(partial(run, ages=ages), [job[:2] for job in jobs if job.ages == ages], title)
+        ages: _fit_all(
+            partial(_climb, settings=settings, ages=ages),
+            [job[:2] for job in jobs if job.ages == ages],
+            title,
+        )
         for ages in sorted({job.ages for job in jobs})
     }
     return [[next(ends[job.ages]) for job in group] for group in groups]
@@ -77,13 +86,13 @@ def _climb_all(groups: Sequence[Sequence[_Job]], settings: Settings, title: str 
 
 def _rough_starts(problems: Sequence[Problem], settings: Settings, title: str | None) -> list[list[_Job]]:
     """One regime needs only one."""
-    key = jax.random.key(settings.seed)
+    key = np.array(divmod(settings.seed, 2**32), np.uint32)  # what jax.random.key would compile for
     numbers = [
         range(0 if each.is_start else settings.restarts if each.regimes > 1 else 1) for each in problems
     ]
     forbids = any(forbids_moves(problem.blank) for problem in problems)
     drawn = _fit_all(
-        lambda blank, series, number: rough_start(blank, series, key, number, settings.prior, forbids),
+        lambda blank, series, number: _rough_start(blank, series, key, number, settings.prior, forbids),
         [(*problem[:2], number) for problem, own in zip(problems, numbers, strict=True) for number in own],
         title,
     )
@@ -126,6 +135,8 @@ def _finish(groups: list[list[_Job]], settings: Settings, title: str | None) -> 
 def climb_from_starts(problems: Sequence[Problem], settings: Settings, title: str) -> list[list[Climb]]:
     """Each problem's result from each start."""
     bar = title if settings.progress else None
+    if problems and problems[0].blank.duration is None:  # the blank has the starts' shapes, and their ages
+        _climb(*problems[0][:2], settings=settings, ages=2, run=partial(compile_ahead, climb))
     groups = _rough_starts(problems, settings, bar)
     cold = [
         (g, n)

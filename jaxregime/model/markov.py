@@ -1,10 +1,12 @@
 """Inference without durations."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from jaxregime.kernels import forward_backward, paths
+from jaxregime.kernels import forward_backward, log_space, paths
 from jaxregime.kernels.arithmetic import contract, long_sum, normalise, safe_divide, safe_log
 from jaxregime.kernels.chain import Chain, Filtered, Smoothed, pick
 from jaxregime.model import driver
@@ -45,8 +47,8 @@ def to_chain(model: RegimeModel, series: Series) -> Chain:
 
 
 def potentials(model: RegimeModel, series: Series) -> tuple:
-    """The logs whose expected uses `expect` counts."""
-    return _between_regimes(model, series, driver.driver_probs(model, series))[:3]
+    """The logs of the start and of the moves, whose expected uses `expect` counts."""
+    return _between_regimes(model, series, driver.driver_probs(model, series))[:2]
 
 
 @jax.jit
@@ -62,9 +64,12 @@ def filter_regimes(model: RegimeModel, series: Series) -> Filtered:
     return Filtered(result.log_likelihood + long_sum(units), result.log_predictive + units, filtered)
 
 
-@jax.jit
-def smooth_regimes(model: RegimeModel, series: Series) -> Smoothed:
-    total, filtered, smoothed, moves = forward_backward.run_smoother(to_chain(model, series))
+@functools.partial(jax.jit, static_argnames="in_logs")
+def smooth_regimes(model: RegimeModel, series: Series, in_logs: bool = False) -> Smoothed:
+    """In logs it is slower, but compiles in a quarter of the time."""
+    total, filtered, smoothed, moves = (log_space if in_logs else forward_backward).run_smoother(
+        to_chain(model, series)
+    )
     return Smoothed(
         total + long_sum(series.row_log_jacobian),
         by_regime(filtered, model.regimes),

@@ -9,7 +9,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy.linalg
+import scipy
 from jax.scipy.special import expit, logit
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, PyTree

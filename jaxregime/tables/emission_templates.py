@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
-import networkx as nx
 import numpy as np
 
 from jaxregime.parts.emissions.base import AbstractEmission
@@ -66,6 +65,8 @@ def _network(spec: Spec, schema: Schema, regimes: int) -> Network | LinearNetwor
         raise ValueError("A network needs columns that emission= gives no family of their own.")
     if both := [edge for edge in spec.required if edge in spec.forbidden]:
         raise ValueError(f"The edge {show(both[0])} is both required and forbidden.")
+    import networkx as nx  # slow to import, and only networks need it
+
     if cycle := next(nx.simple_cycles(nx.DiGraph(spec.required)), None):
         raise ValueError(f"The required edges form a cycle through {show(tuple(cycle))}.")
     even, cardinalities = _even_levels(schema, regimes)

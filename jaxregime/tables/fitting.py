@@ -1,6 +1,7 @@
 """From a user's data and a spec to a `Fit`."""
 
 import dataclasses
+import functools
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, Literal
 
@@ -8,6 +9,7 @@ import jax
 import numpy as np
 import pandas as pd
 
+from jaxregime.kernels.execution import QUICK_TO_COMPILE
 from jaxregime.learn.batches import run_all
 from jaxregime.learn.devices import on_host
 from jaxregime.learn.loop import MAX_ITER, TOLERANCE, Status
@@ -15,6 +17,7 @@ from jaxregime.learn.ordering import regime_order
 from jaxregime.learn.restarts import Settings, best_start
 from jaxregime.learn.selection import FOLDS, scored_rows
 from jaxregime.learn.steps import Optimiser
+from jaxregime.model import markov
 from jaxregime.model.inference import smooth_regimes
 from jaxregime.model.regime_model import RegimeModel
 from jaxregime.parts.prior import DEFAULT_PRIOR, NO_PRIOR, Prior
@@ -29,10 +32,19 @@ from jaxregime.tables.specs import Spec, as_list, check_count
 from jaxregime.tables.starting import Start, starting_from, with_given
 
 RESTARTS = 8
+_MOST_CELLS_IN_LOGS = 2**16
 _MOST_STARTS_HELD = 8192  # each keeps a model and a trace until its data set is done
 
 
+@functools.partial(jax.jit, compiler_options=QUICK_TO_COMPILE)
+def _review_in_logs(model: RegimeModel, series: Series) -> tuple[jax.Array, jax.Array]:
+    result = markov.smooth_regimes(model, series, in_logs=True)
+    return result.log_likelihood, result.smoothed
+
+
 def _review(model: RegimeModel, series: Series) -> tuple[jax.Array, jax.Array]:
+    if model.duration is None and len(series.valid) * model.emission.states**2 <= _MOST_CELLS_IN_LOGS:
+        return _review_in_logs(model, series)
     result = smooth_regimes(model, series)
     return result.log_likelihood, result.smoothed
 

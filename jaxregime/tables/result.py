@@ -5,11 +5,10 @@ import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
-import networkx as nx
 import numpy as np
 import pandas as pd
 
@@ -41,6 +40,9 @@ from jaxregime.tables.rows import Data, Rows
 from jaxregime.tables.schema import Schema
 from jaxregime.tables.specs import Spec, check_count
 from jaxregime.tables.summary import summarise
+
+if TYPE_CHECKING:
+    import networkx as nx
 
 _MOST_ROLLING_FORECASTS = 10**7  # rows times steps
 
@@ -136,8 +138,10 @@ class Fit:
         )
 
     @property
-    def graphs(self) -> list[nx.DiGraph]:
+    def graphs(self) -> list["nx.DiGraph"]:
         """Each regime's network over the columns."""
+        import networkx as nx  # slow to import, and a fit does not need it
+
         graphs = [nx.DiGraph() for _ in range(self.regimes)]
         names, network = self.schema.nodes, self.parameters.network
         for regime, graph in enumerate(graphs):

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
-import networkx as nx
 import numpy as np
 
 from jaxregime.model.parameters import restrict
@@ -67,7 +66,7 @@ def _start(spec: Spec, even: np.ndarray, allowed: np.ndarray, many_series: bool)
     if not isinstance(spec.initial, str | None):
         return FixedStart(np.asarray(spec.initial, float))
     driven, moves = spec.z is not None or bool(spec.covariates), allowed[even > 0][:, even > 0]
-    mixes = nx.is_strongly_connected(nx.DiGraph(moves))
+    mixes = np.linalg.matrix_power(moves | np.eye(len(moves), dtype=bool), len(moves)).all()
     if spec.initial == "stationary" and (not mixes or (driven and many_series)):
         raise ValueError(
             "A stationary start needs regimes that all lead to each other and, if anything drives "

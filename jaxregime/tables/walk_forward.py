@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 import pandas as pd
-from scipy.optimize import linear_sum_assignment
+import scipy
 
 from jaxregime.learn.devices import on_host
 from jaxregime.tables.fitting import fit_many
@@ -53,7 +53,7 @@ def _numbered_as(earlier: Fit, fit: Fit, shared: pd.DataFrame) -> Fit:
     """Match the regimes on rows that both were trained on."""
     if fit.spec.names_regimes or fit.regimes != earlier.regimes or shared.empty:
         return fit
-    order = linear_sum_assignment(
+    order = scipy.optimize.linear_sum_assignment(
         earlier.smooth(shared).T.to_numpy() @ fit.smooth(shared).to_numpy(), maximize=True
     )[1]
     with on_host():

@@ -63,7 +63,7 @@ def peers_of(family, values):
     return None, model, model.compute_inputs(jnp.asarray(values))
 
 
-def family_em(family, iterations=10):
+def family_em(family, iterations=40):
     values = draw(family)
     frame, spec = (
         pd.DataFrame(values),
@@ -107,7 +107,7 @@ def whole_fit(new_process):
     data = {}
     exec(RETURNS, data)
     calls = {name: partial(run, RETURNS * new_process + code) for name, code in WHOLE_FITS.items()}
-    return {name: 1e3 * seconds for name, seconds in best_times(calls, 2).items()}
+    return {name: 1e3 * seconds for name, seconds in best_times(calls, 3).items()}
 
 
 def econometric_fit(kind, rows=500):

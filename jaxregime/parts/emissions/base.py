@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax.scipy.special import ndtr
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
+from jaxregime.kernels.arithmetic import expected_log
 from jaxregime.parts.base import AbstractPart
 from jaxregime.parts.prior import Prior
 from jaxregime.parts.series import NO_INPUTS, Inputs, Row, Series
@@ -102,6 +103,9 @@ class AbstractEmission(AbstractPart):
     @abc.abstractmethod
     def log_prob(self, series: Series) -> Float[Array, "T S"]:
         """log p(a row's observed cells | state)."""
+
+    def expected_log_prob(self, series: Series, weights: Float[Array, "T S"]) -> Float[Array, ""]:
+        return expected_log(weights, self.log_prob(series))
 
     @abc.abstractmethod
     def sample(self, key: PRNGKeyArray, regime: Int[Array, ""], given: Inputs = NO_INPUTS) -> Row: ...

@@ -71,6 +71,9 @@ class MeanAdjustedAR(AbstractEmission):
     def log_prob(self, series: Series) -> Float[Array, "T S"]:
         return self._by_state.log_prob(series)
 
+    def expected_log_prob(self, series: Series, weights: Float[Array, "T S"]) -> Float[Array, ""]:
+        return self._by_state.expected_log_prob(series, weights)
+
     def sample(self, key: PRNGKeyArray, regime: Int[Array, ""], given: Inputs = NO_INPUTS) -> Row:
         return self._by_state.sample(key, regime, given)
 

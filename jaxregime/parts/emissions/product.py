@@ -69,6 +69,16 @@ class Product(AbstractEmission):
             [tile(part.log_prob(series.value_columns(block)), self.states) for part, block in self.blocks()]
         )
 
+    def expected_log_prob(self, series: Series, weights: Float[Array, "T S"]) -> Float[Array, ""]:
+        return add_all(
+            [
+                part.expected_log_prob(
+                    series.value_columns(block), weights.reshape(len(weights), -1, part.states).sum(axis=1)
+                )
+                for part, block in self.blocks()
+            ]
+        )
+
     def sample(self, key: PRNGKeyArray, regime: Int[Array, ""], given: Inputs = NO_INPUTS) -> Row:
         rows = [
             part.sample(jax.random.fold_in(key, i), regime % part.states, given.value_columns(block))

@@ -1,6 +1,7 @@
 """Normal columns whose means depend on their own lags and on regressors: switching regression, AR and VAR."""
 
 import dataclasses
+import math
 from typing import Any, ClassVar, Self
 
 import equinox as eqx
@@ -11,6 +12,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from jaxregime.kernels.arithmetic import contract, cross_sum, row_sum, safe_divide
 from jaxregime.kernels.execution import in_turn_on_cpu, stored, within_memory
+from jaxregime.kernels.factors import factorise
 from jaxregime.parts.base import as_floats, optional_floats
 from jaxregime.parts.emissions import gaussian
 from jaxregime.parts.emissions.base import AbstractEmission, Marginals, Weights
@@ -112,6 +114,26 @@ class Regression(AbstractEmission):
 
         parameters = (self._slopes, self.intercepts, self.covariances)
         return within_memory(jax.vmap(in_regime), parameters, cells_each=self._cells_each(series)).T
+
+    def expected_log_prob(self, series: Series, weights: Float[Array, "T S"]) -> Float[Array, ""]:
+        """From each regime's moments, so that its derivatives cost nothing for each row."""
+        if series.value_gaps is not None and self.width > 1:
+            return super().expected_log_prob(series, weights)
+        design, scored = self._usable(series)
+        cells, counted = jnp.hstack([series.values, design]), scored & series.observed[:, 0]
+
+        def moments(weight: Float[Array, " T"]) -> tuple[Array, Array, Array]:
+            mean = safe_divide(contract("t,tf->f", weight, cells), weight.sum())
+            return weight.sum(), mean, cross_sum(weight[:, None] * (cells - mean[None]), cells - mean[None])
+
+        totals, means, scatter = within_memory(
+            jax.vmap(moments), weights.T * counted[None], cells_each=cells.size
+        )
+        whiten = factorise(self.covariances).whiten
+        rows = jnp.concatenate([whiten, -contract("kij,kjf->kif", whiten, self._slopes)], axis=-1)
+        offset = row_sum(rows * means[:, None]) - row_sum(whiten * self.intercepts[:, None])
+        per_row = jnp.log(jnp.diagonal(whiten, 0, 1, 2)) - 0.5 * (offset**2 + math.log(2 * math.pi))
+        return jnp.sum(totals[:, None] * per_row) - 0.5 * contract("kif,kfg,kig->", rows, scatter, rows)
 
     def _given(self, given: Inputs) -> gaussian.Gaussian:
         means = self.intercepts + row_sum(self._slopes * self._design(given)[None, None])
