@@ -50,6 +50,7 @@ from jaxregime.parts.transitions import ConstantTransition, DrivenTransition
 from jaxregime.studies.backtest import backtest
 from jaxregime.studies.generator import synthetic_sample
 from jaxregime.studies.indicators import INDICATOR_CUTS, indicators, macd, rsi
+from jaxregime.tables.evidence import bayes_factors
 from jaxregime.tables.fitting import fit, fit_many, from_parameters
 from jaxregime.tables.live import Live
 from jaxregime.tables.posterior import Posterior, load
@@ -106,6 +107,7 @@ __all__ = [
     "ages_bind",
     "backtest",
     "bayes",
+    "bayes_factors",
     "check_family",
     "draw_start",
     "em",

@@ -1,16 +1,15 @@
-"""Running chains on a target, in pieces that can be shown, saved and resumed."""
+"""Chains of PMMH, NUTS or particle Gibbs on a target."""
 
 import dataclasses
 import functools
 import threading
-from collections.abc import Generator
 from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, PRNGKeyArray
 from numpyro import distributions as dist
 from numpyro.infer import NUTS
 from numpyro.infer.util import potential_energy
@@ -18,6 +17,7 @@ from numpyro.infer.util import potential_energy
 from jaxregime.bayes.distribution import observe
 from jaxregime.bayes.gibbs import ParticleGibbs
 from jaxregime.bayes.pmmh import PMMH
+from jaxregime.bayes.runs import Draws, Size, raw_keys
 from jaxregime.bayes.target import Target
 from jaxregime.kernels.particles.base import AbstractFilter
 from jaxregime.kernels.semi_markov.spells import Path
@@ -36,7 +36,6 @@ _SCATTER = 3.0  # of the chains' starts, in the target's scales
 _MOST_VARIANCE = 0.5  # of the log likelihood's estimate
 _PILOT_RUNS = 40
 _MOST_DOUBT = 1e-3  # far below Monte Carlo error
-_ROWS_IN_PIECE, _MOST_DRAWS_IN_PIECE = 110_000, 100
 _MOST_DENSE_PARAMETERS = 30
 
 
@@ -48,20 +47,6 @@ class Sampler:
     steps: int  # of the kernel, for each draw
     ages: int  # for the exact likelihood
     law_ages: int
-
-
-class Draws(NamedTuple):
-    parameters: dict[str, Array]
-    overlap: Float[Array, "*draws K K"]  # the rows in each of the draw's regimes, by the reference's
-    diverging: Bool[Array, "*draws"]
-    doubt: Float[Array, "*draws"]
-    regimes: Int[Array, "*draws T"]
-    remaining: Float[Array, "*draws T"]
-
-    def pick(self, by_draw: Any, by_row: Any) -> "Draws":
-        """Some draws of each chain. The arrays over rows have their own selection, as they hold fewer."""
-        kept = jax.tree.map(lambda x: x[:, by_draw], self[:-2])
-        return Draws(*kept, self.regimes[:, by_row], self.remaining[:, by_row])  # type: ignore[call-arg]
 
 
 def _limited(model: RegimeModel, sampler: Sampler) -> RegimeModel:
@@ -130,15 +115,10 @@ def advance(target: Target, sampler: Sampler, state: Any, draws: int) -> tuple[A
         return jax.lax.scan(draw, state, length=draws)
 
 
-def _raw_keys(seed: int, stream: int, count: int) -> np.ndarray:
-    """As plain integers, which can be saved."""
-    return np.asarray(jax.random.split(jax.random.fold_in(jax.random.PRNGKey(seed), stream), count))
-
-
 def estimate_variance(target: Target, sampler: Sampler, seed: int) -> float:
     """Of the log likelihood's estimate, at the template's parameters."""
     pilot = dataclasses.replace(sampler, method="pmmh")
-    jobs = [(key,) for key in _raw_keys(seed, 0, _PILOT_RUNS)]
+    jobs = [(key,) for key in raw_keys(seed, 0, _PILOT_RUNS)]
     energies = run_all(lambda key: start(target, pilot, key, 0.0).potential_energy, jobs)
     return float(np.var(energies, ddof=1)) if np.isfinite(energies).all() else np.inf
 
@@ -153,48 +133,32 @@ def with_enough_particles(target: Target, sampler: Sampler, seed: int) -> Sample
     return sampler
 
 
-class Run(NamedTuple):
-    """Chains so far. Warm-up leaves no draws, and only every few draws keep their rows."""
+class TargetChains(NamedTuple):
+    target: Target
+    sampler: Sampler
 
-    ages: int
-    done: int  # draws of each chain, warm-up included
-    states: list[list[np.ndarray]]  # each chain's leaves
-    pieces: list[Draws]  # each [chain, draw, ...]
+    @property
+    def rows(self) -> int:
+        return len(self.target.series.valid)
 
-    def joined(self) -> Draws:
-        return jax.tree.map(lambda *x: np.concatenate(x, axis=1), *self.pieces)
+    @property
+    def warmup(self) -> int:
+        return self.sampler.warmup
 
+    @property
+    def size(self) -> Size:
+        return (self.sampler.ages,)
 
-def run_chains(
-    target: Target, sampler: Sampler, *, chains: int, draws: int, stride: int, seed: int, resume: Run | None
-) -> Generator[Run, None, None]:
-    """Yield the run after each piece. If the range of ages binds, it starts again with more."""
-    rows, template = len(target.series.valid), target.prior.template
-    piece = int(np.clip(_ROWS_IN_PIECE // rows, 1, _MOST_DRAWS_IN_PIECE))
-    sampler = dataclasses.replace(sampler, ages=resume.ages) if resume else sampler
-    begun = run_all(
-        lambda key: start(target, sampler, key, _SCATTER), [(key,) for key in _raw_keys(seed, 1, chains)]
-    )
-    structure = jax.tree.structure(begun[0])
-    run = resume or Run(sampler.ages, 0, [jax.tree.leaves(state) for state in begun], [])
-    yield run
-    while run.done < sampler.warmup + draws:
-        jobs = [(jax.tree.unflatten(structure, leaves),) for leaves in run.states]
-        states, outputs = zip(
-            *run_all(lambda state: advance(target, sampler, state, piece), jobs), strict=True
-        )
-        new = jax.tree.map(lambda *x: np.stack(x), *outputs)
-        number = run.done + np.arange(piece) - sampler.warmup
-        if (
-            sampler.ages < uncapped_ages(template, rows)
-            and (new.doubt[:, 2 * number > -sampler.warmup] > _MOST_DOUBT).any()
-        ):
-            wider = dataclasses.replace(sampler, ages=more_ages(template, rows, sampler.ages))
-            yield from run_chains(
-                target, wider, chains=chains, draws=draws, stride=stride, seed=seed, resume=None
-            )
-            return
-        kept = number >= 0
-        pieces = [*run.pieces, new.pick(kept, kept & (number % stride == 0))] if kept.any() else []
-        run = Run(run.ages, run.done + piece, [jax.tree.leaves(state) for state in states], pieces)
-        yield run
+    def resized(self, size: Size) -> "TargetChains":
+        return self._replace(sampler=dataclasses.replace(self.sampler, ages=size[0]))
+
+    def start(self, key: np.ndarray, number: int) -> Any:
+        return start(*self, key, _SCATTER)
+
+    def advance(self, state: Any, draws: int) -> tuple[Any, Draws]:
+        return advance(*self, state, draws)
+
+    def size_for(self, doubt: np.ndarray) -> Size:
+        template, ages = self.target.prior.template, self.sampler.ages
+        binds = ages < uncapped_ages(template, self.rows) and (doubt > _MOST_DOUBT).any()
+        return (more_ages(template, self.rows, ages),) if binds else self.size

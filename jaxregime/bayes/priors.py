@@ -17,13 +17,12 @@ from jaxregime.kernels.factors import factorise
 from jaxregime.model.parameters import parameters, supports, with_parameters
 from jaxregime.model.regime_model import RegimeModel
 from jaxregime.parts import supports as kinds
+from jaxregime.parts.conjugate import MEAN_SD, VARIANCE_FLOOR
 from jaxregime.parts.prior import noise_scale
 from jaxregime.parts.series import Series, Units
 
 _noise_scale = jax.jit(noise_scale)
-_MEAN_SD = 5.0  # in standard deviations of the column
 _LOG_SD = 3.0
-_VARIANCE_FLOOR = 0.1  # the inverse gamma's scale, as a share of the noise variance
 
 
 class _Site(eqx.Module):
@@ -111,16 +110,16 @@ def _default_sites(
             shape = jax.eval_shape(support.unconstrain, value).shape
             yield _Scores(f"{name}_scores", name, dist.Normal(np.zeros(shape, value.dtype), 1.0), support)
         case kinds.Real():
-            yield _Site(name, name, dist.Normal(centre, _MEAN_SD * scale))
+            yield _Site(name, name, dist.Normal(centre, MEAN_SD * scale))
         case kinds.Positive() if not name.startswith("variances"):
             yield _Site(name, name, dist.LogNormal(np.log(scale), _LOG_SD))
         case kinds.Positive():
-            yield _Site(name, name, dist.InverseGamma(1.0, _VARIANCE_FLOOR * noise))
+            yield _Site(name, name, dist.InverseGamma(1.0, VARIANCE_FLOOR * noise))
         case kinds.Covariance():
             if (columns := value.shape[-1]) > 1:
                 lkj = dist.LKJCholesky(columns, np.ones(len(value), value.dtype))
                 yield _Correlations(f"{name}_correlation_factor", name, lkj)
-            floor = _VARIANCE_FLOOR * np.diagonal(noise, axis1=1, axis2=2)
+            floor = VARIANCE_FLOOR * np.diagonal(noise, axis1=1, axis2=2)
             yield _Variances(f"{name}_diagonal", name, dist.InverseGamma(1.0, floor))
         case kinds.Simplex():
             allowed = np.asarray(support.varies(value)).reshape(-1, value.shape[-1])
@@ -243,7 +242,7 @@ class ModelPrior(eqx.Module):
             {site.name: numpyro.sample(site.name, site.prior.to_event()) for site in self.sites}
         )
 
-    def values(self) -> dict[str, Float[Array, "..."]]:
-        """The template's own value at each site, as `init_to_value` takes them."""
-        values = parameters(self.template)
+    def values(self, model: RegimeModel | None = None) -> dict[str, Float[Array, "..."]]:
+        """The value at each site of a model, by default the template, as `init_to_value` takes them."""
+        values = parameters(self.template if model is None else model)
         return {site.name: site.read(jnp.asarray(values[site.parameter])) for site in self.sites}

@@ -16,6 +16,8 @@ from jaxregime.parts.series import Series
 
 _WIDEST_SCALE = 0.2
 
+Unravel = Callable[[Array], dict[str, Array]]
+
 
 class Target(NamedTuple):
     prior: ModelPrior
@@ -34,15 +36,20 @@ class Target(NamedTuple):
             terms.append(site.prior.log_prob(value).sum() + onto.log_abs_det_jacobian(point, value).sum())
         return self.prior.model(draws), jnp.sum(jnp.stack(terms))
 
+    def free(self, values: dict[str, Array]) -> Float[Array, " P"]:
+        """The coordinates at which the sites have these values."""
+        return (_unconstrained(self.prior, values)[0] - _centre(self.prior)[0]) / self.scales
 
-def _centre(prior: ModelPrior) -> tuple[Float[Array, " P"], Callable[[Array], dict[str, Array]]]:
-    values = prior.values()
-    flat, unravel = ravel_pytree(
+
+def _unconstrained(prior: ModelPrior, values: dict[str, Array]) -> tuple[Float[Array, " P"], Unravel]:
+    return ravel_pytree(
         {site.name: biject_to(site.prior.support).inv(values[site.name]) for site in prior.sites}
     )
-    return jnp.where(
-        jnp.isfinite(flat), flat, 0
-    ), unravel  # a replaced prior may rule the template's value out
+
+
+def _centre(prior: ModelPrior) -> tuple[Float[Array, " P"], Unravel]:
+    flat, unravel = _unconstrained(prior, prior.values())
+    return jnp.where(jnp.isfinite(flat), flat, 0), unravel  # a replaced prior may rule the template out
 
 
 @jax.jit

@@ -11,6 +11,7 @@ from jaxtyping import Array, Float
 
 # Up to this length, arithmetic written out term by term beats XLA's reductions and products.
 SHORT_AXIS = 8
+_MOST_WRITTEN_OUT = 32  # products for each row
 
 Term = TypeVar("Term")
 
@@ -111,6 +112,13 @@ def cross_sum(left: Float[Array, "T I"], right: Float[Array, "T J"]) -> Float[Ar
     if left.shape[1] * right.shape[1] <= 2 * SHORT_AXIS:
         return long_sum(left.T[:, None] * right.T[None])
     return contract("ti,tj->ij", left, right)
+
+
+def times_rows(rows: Float[Array, "T F"], matrix: Float[Array, "C F"]) -> Float[Array, "T C"]:
+    """The matrix times each row."""
+    if not 0 < matrix.size <= _MOST_WRITTEN_OUT:
+        return contract("tf,cf->tc", rows, matrix)
+    return add_all([matrix[:, f, None] * rows[None, :, f] for f in range(rows.shape[1])]).T
 
 
 def take_rows(table: Array, index: Array) -> Array:

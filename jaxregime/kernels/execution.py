@@ -57,6 +57,11 @@ def _flatten(x: Array) -> Array:
     return x.ravel()  # which also settles the layout in memory
 
 
+def by_columns(x: Array) -> Array:
+    """A table stored a column at a time, so that loops over its rows vectorise."""
+    return stored(x.T).T
+
+
 def on_flat(function: Callable[[Array], Array], x: Array) -> Array:
     """An elementwise function as one long loop. XLA does not vectorise over a short last axis."""
     return stored(function(stored(x).ravel())).reshape(x.shape)

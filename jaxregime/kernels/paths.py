@@ -5,8 +5,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from jaxregime.kernels import log_space, parallel
-from jaxregime.kernels.arithmetic import combine_all, row_max, take_rows
+from jaxregime.kernels import log_space, parallel, scaled
+from jaxregime.kernels.arithmetic import combine_all, draw_level, row_max, softmax, take_rows
 from jaxregime.kernels.blocks import scan_in_blocks
 from jaxregime.kernels.chain import Chain, pick, pick_rows
 from jaxregime.kernels.execution import (
@@ -15,7 +15,11 @@ from jaxregime.kernels.execution import (
     on_cpu,
     parallel_in_time,
     single_kernel,
+    with_fallback,
 )
+from jaxregime.kernels.special import log
+
+_MOST_DRAWN_IN_ONE_KERNEL = 16  # XLA splits a longer running total, which such a loop cannot hold
 
 
 def _larger(a: Array, b: Array) -> Array:
@@ -70,8 +74,10 @@ def _better(left: tuple[Array, Array], right: tuple[Array, Array]) -> tuple[Arra
     return jnp.where(wins, right[0], left[0]), jnp.where(wins, right[1], left[1])
 
 
-def _trace_back(chain: Chain, scores: Float[Array, "T K"]) -> Int[Array, " T"]:
-    """From the last row back, the state with the best sum of its score and its move to the next."""
+@in_turn_on_cpu
+def viterbi(chain: Chain) -> Int[Array, " T"]:
+    """Ties go to the lower state. A row that no path can reach gets -1."""
+    scores = _best_scores(chain)
     states = scores.shape[1]
 
     def through(origin: int) -> tuple[Array, Array]:
@@ -80,17 +86,39 @@ def _trace_back(chain: Chain, scores: Float[Array, "T K"]) -> Int[Array, " T"]:
         return scores[:, origin, None] + log_move, jnp.int32(origin)
 
     _, pointers = combine_all(_better, [through(origin) for origin in range(states)])
-    return follow(jnp.broadcast_to(pointers, scores.shape), reverse=True)
+    path = follow(jnp.broadcast_to(pointers, scores.shape), reverse=True)
+    return jnp.where(row_max(scores) > -jnp.inf, path, -1)
+
+
+def _scaled_forward(chain: Chain) -> tuple[Float[Array, "T K"], Array]:
+    result, trusted = scaled.run_filter(chain)
+    normal = result.filtered >= jnp.finfo(result.filtered.dtype).tiny
+    return jnp.where(normal, log(result.filtered), -jnp.inf), trusted
+
+
+def _draw_origin(log_transition: Array, following: Int[Array, ""], row: tuple) -> Int[Array, ""]:
+    log_filtered, uniform, end, choice = row
+    log_move = jnp.where(end, 0, pick(log_transition, choice)[:, following])
+    return draw_level(uniform, softmax(log_filtered + log_move))
 
 
 @in_turn_on_cpu
-def viterbi(chain: Chain) -> Int[Array, " T"]:
-    """Ties go to the lower state. A row that no path can reach gets -1."""
-    scores = _best_scores(chain)
-    return jnp.where(row_max(scores) > -jnp.inf, _trace_back(chain, scores), -1)
-
-
 def sample_path(chain: Chain, key: PRNGKeyArray) -> Int[Array, " T"]:
-    """One draw from the posterior, by the Gumbel-max rule."""
-    _, log_filtered = (parallel if parallel_in_time(len(chain.log_initial)) else log_space).forward(chain)
-    return _trace_back(chain, log_filtered + jax.random.gumbel(key, log_filtered.shape, log_filtered.dtype))
+    """One draw from the posterior, last row first."""
+    count, states = chain.log_emission.shape
+    rows: tuple = (jax.random.uniform(key, (count,), chain.log_emission.dtype), chain.ends, chain.picks)
+    if parallel_in_time(states):
+        draw = jax.vmap(jax.vmap(_draw_origin, (None, 0, None)), (None, None, 0))
+        pointers = draw(chain.log_transition, jnp.arange(states), (parallel.forward(chain)[1], *rows))
+        return follow(pointers, reverse=True)
+
+    def loop(log_transition: Array, rows: tuple) -> Array:
+        def step(following: Array, row: tuple) -> tuple[Array, Array]:
+            return (_draw_origin(log_transition, following, row),) * 2
+
+        return lax.scan(step, jnp.int32(0), rows, reverse=True)[1]
+
+    rows = (with_fallback(_scaled_forward, lambda chain: log_space.forward(chain)[1])(chain), *rows)
+    if states > _MOST_DRAWN_IN_ONE_KERNEL:
+        return loop(chain.log_transition, rows)
+    return single_kernel(loop, chain.log_transition, rows, states=states, steps=count)

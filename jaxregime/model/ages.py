@@ -60,6 +60,11 @@ def law_ages(model: RegimeModel) -> int:
     return fixed_ages(model) or min(1 << int(_FEWEST_AGES + 16 * longest).bit_length(), MOST_AGES)
 
 
+def path_ages(model: RegimeModel, rows: int) -> int:
+    """Enough for how a path's last spell goes on. With a logit each row has a table, so it gets fewer."""
+    return max(law_ages(model), 0 if model.logit else uncapped_ages(model, rows))
+
+
 def more_ages(model: RegimeModel, rows: int, ages: int) -> int:
     if ages >= MOST_AGES:
         raise ValueError(

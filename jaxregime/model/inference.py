@@ -75,11 +75,17 @@ def viterbi(model: RegimeModel, series: Series) -> Int[Array, " T"]:
     return _with_ages(semi_markov.viterbi, model, series)[0]
 
 
+def sample_spells(model: RegimeModel, series: Series, key: PRNGKeyArray) -> Path:
+    """`sample_path`, with the ages, which are zero without durations."""
+    if model.duration is None:
+        regimes = markov.sample_path(model, series, key)
+        return Path(regimes, 0 * regimes)
+    return _with_ages(semi_markov.sample_path, model, series, key)[0]
+
+
 def sample_path(model: RegimeModel, series: Series, key: PRNGKeyArray) -> Int[Array, " T"]:
     """A path of regimes drawn from their posterior."""
-    if model.duration is None:
-        return markov.sample_path(model, series, key)
-    return _with_ages(semi_markov.sample_path, model, series, key)[0].regimes
+    return sample_spells(model, series, key).regimes
 
 
 def remaining_duration(

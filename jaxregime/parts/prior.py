@@ -58,7 +58,7 @@ class Prior(eqx.Module):
         )
         return dataclasses.replace(self, scale=scale, rows=rows, pooling=pooling)
 
-    def value_columns(self, columns: slice) -> "Prior":
+    def value_columns(self, columns: slice | Array) -> "Prior":
         return dataclasses.replace(self, scale=None if self.scale is None else self.scale[columns])
 
 

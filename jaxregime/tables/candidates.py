@@ -54,7 +54,7 @@ def _kind(column: Column) -> Any:
     return column if isinstance(column, CategoricalColumn) else column.measure
 
 
-def _check_comparable(offered: Sequence[tuple[Spec, Schema]]) -> None:
+def check_comparable(offered: Sequence[tuple[Spec, Schema]]) -> None:
     """A density cannot be compared with a mass, nor one set of levels with another."""
     first, shared = offered[0]
     for spec, schema in offered[1:]:
@@ -94,7 +94,7 @@ def list_candidates(rows: Rows, specs: Sequence[Spec], sequence: Hashable | None
     given = {name for spec in specs for name in (*spec.regressors, *spec.covariates)}
     pairs = (pair for spec in _sharing_cuts(specs) for pair in _with_each_z(rows, spec, sequence, given))
     offered = list({repr(pair[0]): pair for pair in pairs}.values())  # by text, since options may be arrays
-    _check_comparable(offered)
+    check_comparable(offered)
 
     candidates = []
     for label, (spec, schema) in zip(_labels([spec for spec, _ in offered]), offered, strict=True):

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxregime.bayes.chains import Draws, Run
+from jaxregime.bayes.runs import Draws, Run
 from jaxregime.tables import saving
 
 _SECONDS_BETWEEN_SAVES = 30
@@ -34,8 +34,8 @@ class Checkpoint:
                 f"{self.path} is not a checkpoint of this call: the data, the model or a setting differs. "
                 "Give another path, or delete it."
             )
-        ages, done, states, pieces = saved["run"]
-        return Run(ages, done, list(map(list, states)), [Draws(*piece) for piece in pieces])
+        size, done, states, pieces = saved["run"]
+        return Run(size, done, list(map(list, states)), [Draws(*piece) for piece in pieces])
 
     def following(self, runs: Iterator[Run]) -> Generator[Run, None, None]:
         """Save at the start, now and then, and at the end, also if that is an interruption."""

@@ -126,6 +126,13 @@ def _only(candidates: list[Candidate]) -> Candidate:
     return candidates[0]
 
 
+def given_fit(candidate: Candidate, model: RegimeModel) -> Fit:
+    candidate = candidate._replace(problem=candidate.problem._replace(is_start=True))
+    starts = {"objective": np.zeros(0), "status": [], "chosen": np.zeros(0, bool)}
+    result = _as_fit(candidate, model, None, np.zeros(1), starts, None)
+    return dataclasses.replace(result, trace=np.array([result.log_likelihood]))
+
+
 def from_parameters(
     data: Data, spec: Spec, params: Mapping[str, Any], *, sequence: Hashable | None = None
 ) -> Fit:
@@ -141,10 +148,7 @@ def from_parameters(
             raise ValueError(
                 f"params lacks values for {', '.join(lacking)}. To fit them, use fit(start=params)."
             )
-        candidate = candidate._replace(problem=candidate.problem._replace(is_start=True))
-        starts = {"objective": np.zeros(0), "status": [], "chosen": np.zeros(0, bool)}
-        result = _as_fit(candidate, model, None, np.zeros(1), starts, None)
-    return dataclasses.replace(result, trace=np.array([result.log_likelihood]))
+        return given_fit(candidate, model)
 
 
 def fit_many(

@@ -48,9 +48,13 @@ def step_index(series_names: pd.Index | None, steps: int) -> pd.Index:
 
 
 def forecast_frame(
-    schema: Schema, index: pd.Index, forecast: Forecast, levels: Sequence[float] = ()
+    schema: Schema,
+    index: pd.Index,
+    forecast: Forecast,
+    levels: Sequence[float] = (),
+    labels: pd.Index | None = None,
 ) -> pd.DataFrame:
-    """`index` labels each step from each origin."""
+    """`index` labels each step from each origin, and `labels` the regimes."""
     regimes, *columns = (None if x is None else x.reshape(-1, *x.shape[2:]) for x in forecast[:4])
     marginals = Marginals(*columns)  # type: ignore[arg-type]
     quantiles = None
@@ -58,7 +62,11 @@ def forecast_frame(
         by_level = np.reshape(forecast.quantiles, (len(index), len(levels), -1)).swapaxes(0, 1)
         quantiles = dict(zip(quantile_names(levels), by_level, strict=True))
     table = by_column(
-        schema, marginals, index, {schema.free_name("regime"): pd.DataFrame(regimes, index)}, quantiles
+        schema,
+        marginals,
+        index,
+        {schema.free_name("regime"): pd.DataFrame(regimes, index, labels)},
+        quantiles,
     )
     if forecast.standard_error:
         table[schema.free_name("simulation"), "standard_error"] = float(forecast.standard_error)

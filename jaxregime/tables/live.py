@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -19,7 +19,7 @@ from jaxregime.model.outlook import Outlook, checked_future
 from jaxregime.model.walking import Past
 from jaxregime.tables import future, saving
 from jaxregime.tables.frames import forecast_frame, paths_frame, step_index
-from jaxregime.tables.rows import Data, Rows, show
+from jaxregime.tables.rows import Data, Rows, as_rows, show
 
 if TYPE_CHECKING:
     from jaxregime.tables.result import Fit
@@ -119,13 +119,7 @@ class Live:
 
     def _arrange(self, data: Data) -> Rows:
         schema = self.fit.schema
-        names = [*schema.names, *schema.given_names]
-        if isinstance(data, pd.Series) and set(names) <= set(data.index[: 2**16]) and data.name not in names:
-            data = pd.DataFrame([data.to_dict()], [data.name])
-        elif isinstance(data, Mapping):
-            data = pd.DataFrame([data])
-        elif np.ndim(data) == 0 or (np.shape(data) == (len(names),) and not isinstance(data, pd.Series)):
-            data = np.array(data, object).reshape(1, -1)
+        data = as_rows(data, [*schema.names, *schema.given_names])
         if schema.sequence not in [
             *getattr(data, "columns", ()),
             *getattr(getattr(data, "index", 0), "names", ()),

@@ -19,9 +19,10 @@ from jaxregime.model.parameters import parameters, with_parameters
 from jaxregime.model.paths import sample_paths
 from jaxregime.model.regime_model import RegimeModel
 from jaxregime.parts.emissions.base import mixed_moments
-from jaxregime.parts.series import Series
+from jaxregime.parts.series import Series, Units
 from jaxregime.tables import future, saving
 from jaxregime.tables.frames import forecast_frame, step_index
+from jaxregime.tables.history import History
 from jaxregime.tables.live import Live
 from jaxregime.tables.result import Fit
 from jaxregime.tables.rows import Data, Rows
@@ -29,6 +30,8 @@ from jaxregime.tables.specs import check_count
 
 MOST_R_HAT = 1.01
 FEWEST_EFFECTIVE_DRAWS = 400
+MOST_EVIDENCE_ERROR = 0.5
+OTHER = "other"  # the regimes of a draw that match none of the fit's
 PREDICTIVE_DRAWS = 200
 _QUANTILE_PATHS = 2**16
 _MOST_SHOWN = 60
@@ -45,21 +48,50 @@ class Posterior:
     divergences: int
     regime_probabilities: pd.DataFrame  # smoothed: each row's, given all rows
     remaining_duration: pd.DataFrame  # smoothed: the mean and the quantiles of the rows that a spell has left
+    segments: pd.DataFrame | None = None  # `change_points` and `segmentation`
+    truncated: RegimeModel | None = None  # with an unknown number of regimes, the model that the draws fill
+    history: History | None = None  # with method="smc"
 
     @property
     def draws(self) -> dict[str, np.ndarray]:
         """Each parameter as [chain, draw, ...], in the user's units."""
-        return in_users_units(self.fit, self.standardised)
+        return in_users_units(self._template, self.fit.schema.units, self.standardised)
 
     @property
     def regime_count(self) -> pd.Series:
-        return pd.Series([1.0], pd.Index([self.fit.regimes], name="regimes"), name="probability")
+        """The probability of each number of regimes that hold at least 2% of the rows."""
+        counts = pd.Series(np.ravel(self._counts), name="regimes")
+        return counts.value_counts(normalize=True).sort_index().rename("probability")
+
+    @property
+    def change_points(self) -> pd.Series:
+        """The probability that each row's regime differs from the one before. It looks ahead."""
+        return self._segments["change_probability"]
+
+    @property
+    def segmentation(self) -> pd.Series:
+        """The drawn path of regimes that agrees best with the others. It looks ahead."""
+        return self._segments["regime"]
+
+    def update(self, data: Data, *, progress: bool = True) -> "Posterior":
+        """The posterior after the rows that come next. This one stays as it is. It needs method="smc"."""
+        from jaxregime.tables.sequential import updated
+
+        return updated(self, data, progress)
 
     @property
     def cautions(self) -> list[str]:
         """Reasons not to trust the draws."""
         r_hat, effective = self.estimates["r_hat"].fillna(np.inf), self.estimates["ess"].fillna(0)
+        modes = [int(np.bincount(counts).argmax()) for counts in self._counts]
+        error = 0.0 if self.history is None else self.history.standard_error
         found = {
+            f"The chains' likeliest numbers of regimes differ: {modes}. Raise warmup and draws.": len(
+                set(modes)
+            )
+            > 1,
+            f"The log marginal likelihood has a standard error of {error:.2f}. Raise draws.": error
+            > MOST_EVIDENCE_ERROR,
             f"The chains disagree: R-hat is {r_hat.max():.3f} for {r_hat.idxmax()}, and should be "
             f"at most {MOST_R_HAT}. Raise warmup and draws, or try fewer regimes.": r_hat.max() > MOST_R_HAT,
             f"The draws of {effective.idxmin()} are worth {effective.min():.0f} independent ones, and "
@@ -74,9 +106,14 @@ class Posterior:
         rows = self.regime_probabilities
         last = self.remaining_duration.iloc[-1]
         today = ", ".join(f"regime {regime} {share:.3f}" for regime, share in rows.iloc[-1].items())
+        counts = ", ".join(
+            f"{count} with probability {share:.3f}" for count, share in self.regime_count.items()
+        )
         sections = [
             f"Posterior: {self.fit.spec.name} with {self.fit.regimes} "
             f"regime{'s' * (self.fit.regimes > 1)} on {len(rows):,} rows\n{self.sampler}",
+            *([f"Regimes that hold 2% of the rows: {counts}"] if self.truncated else []),
+            *([str(self.history).capitalize()] if self.history else []),
             self.estimates.to_string(
                 float_format="{:.4g}".format,
                 formatters={"r_hat": "{:.3f}".format, "ess": "{:.0f}".format},
@@ -128,7 +165,9 @@ class Posterior:
             )
             error = max(mixed.standard_error, _QUANTILE_PATHS**-0.5)
             mixed = mixed._replace(quantiles=np.moveaxis(found, 0, 2), standard_error=error)
-        return forecast_frame(schema, step_index(rows.series_names, steps), mixed, quantiles)
+        labels = self.regime_probabilities.columns
+        mixed = mixed._replace(regimes=np.add.reduceat(mixed.regimes, np.arange(len(labels)), axis=-1))
+        return forecast_frame(schema, step_index(rows.series_names, steps), mixed, quantiles, labels)
 
     def log_predictive(self, data: Data, draws: int = PREDICTIVE_DRAWS) -> pd.Series:
         """log p(row | earlier rows), averaged over draws. New rows do not update the parameters."""
@@ -166,12 +205,28 @@ class Posterior:
         """Write the posterior to exactly this path. An interrupted save leaves the old file whole."""
         saving.write(path, vars(self) | {"fit": vars(self.fit)})
 
+    @property
+    def _template(self) -> RegimeModel:
+        return self.truncated or self.fit.parameters
+
+    @property
+    def _counts(self) -> np.ndarray:
+        return self.standardised.get("regime_count", np.full((1, 1), self.fit.regimes))
+
+    @property
+    def _segments(self) -> pd.DataFrame:
+        if self.segments is None:
+            raise ValueError(
+                "This posterior was saved without change points or a segmentation. Sample it again."
+            )
+        return self.segments
+
     def _over_draws(self, function: Callable[[RegimeModel, Series, int], Any], rows: Rows, draws: int) -> Any:
         flat = {name: x.reshape(-1, *x.shape[2:]) for name, x in self.standardised.items()}
         total = len(next(iter(flat.values())))
         spread = np.linspace(0, total - 1, min(check_count("draws", draws), total)).astype(int)
         with on_host():
-            template = self.fit.parameters
+            template = self._template
             series = jax.device_put(self.fit.schema.encode(rows, template))
             models = [
                 (with_parameters(template, {name: x[i] for name, x in flat.items()}), i) for i in spread
@@ -182,13 +237,20 @@ class Posterior:
             )
 
 
-def in_users_units(fit: Fit, standardised: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    def convert(values: dict) -> dict:
-        return parameters(with_parameters(fit.parameters, values).in_units(fit.schema.units))
+@jax.jit
+def _converted(template: RegimeModel, units: Units, draws: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    return jax.vmap(jax.vmap(lambda values: parameters(with_parameters(template, values).in_units(units))))(
+        draws
+    )
 
+
+def in_users_units(
+    template: RegimeModel, units: Units, draws: dict[str, np.ndarray]
+) -> dict[str, np.ndarray]:
+    """The template's parameters first. Anything else that was drawn has no units."""
     with on_host():
-        converted = jax.vmap(jax.vmap(convert))(standardised)
-        return {name: np.array(converted[name]) for name in parameters(fit.parameters)}
+        own = {name: draws[name] for name in parameters(template)}
+        return {name: np.array(x) for name, x in (own | draws | _converted(template, units, own)).items()}
 
 
 def _rebuild(**contents: Any) -> Fit | Posterior | Live:

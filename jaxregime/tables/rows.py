@@ -3,7 +3,7 @@
 import contextlib
 import datetime
 import re
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -69,6 +69,17 @@ class Rows:
         if impossible.any():
             row = self.describe(int(impossible.argmax()))
             raise ValueError(f"The model gives {row} a probability of zero, so it has no regime.")
+
+
+def as_rows(data: Data, names: Sequence[Hashable]) -> Data:
+    """Data as they are, or a table for one row that came as a number, a list, a mapping or a Series."""
+    if isinstance(data, pd.Series) and set(names) <= set(data.index[: 2**16]) and data.name not in names:
+        return pd.DataFrame([data.to_dict()], [data.name])
+    if isinstance(data, Mapping):
+        return pd.DataFrame([data])
+    if np.ndim(data) == 0 or (np.shape(data) == (len(names),) and not isinstance(data, pd.Series)):
+        return np.array(data, object).reshape(1, -1)
+    return data
 
 
 def _as_frame(data: Data, names: Sequence[Hashable] | None) -> pd.DataFrame:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import datetime
+import inspect
 import json
 import os
 import uuid
@@ -15,11 +16,15 @@ import jax
 import numpy as np
 import pandas as pd
 
+from jaxregime.kernels.particles.bootstrap import BootstrapFilter
+from jaxregime.kernels.particles.discrete import DiscreteFilter
+from jaxregime.learn.devices import on_host
 from jaxregime.parts.base import AbstractPart
 from jaxregime.parts.emissions.from_numpyro import descendants
 from jaxregime.parts.pooling import Pool
 from jaxregime.parts.prior import Prior
 from jaxregime.tables.columns import CategoricalColumn, ContinuousColumn
+from jaxregime.tables.history import History
 from jaxregime.tables.schema import Schema
 from jaxregime.tables.specs import Spec
 
@@ -47,7 +52,17 @@ _ADDED_FIELDS: dict[int, dict[str, dict[str, Any]]] = {
         "ContinuousColumn": {"own_law": None},
     },
 }
-_RECORDS = (Pool, Prior, Spec, Schema, CategoricalColumn, ContinuousColumn)
+_RECORDS = (
+    Pool,
+    Prior,
+    Spec,
+    Schema,
+    CategoricalColumn,
+    ContinuousColumn,
+    History,
+    DiscreteFilter,
+    BootstrapFilter,
+)
 
 Loaded = TypeVar("Loaded")
 
@@ -70,13 +85,31 @@ def _labels(index: pd.Index) -> Any:
     if isinstance(index, pd.DatetimeIndex | pd.PeriodIndex):
         return index.asi8
     plain = isinstance(index.dtype, np.dtype) and index.dtype.kind != "O"
-    return index.to_numpy() if plain else index.tolist()
+    return index.to_numpy() if plain else [None if x is pd.NA else x for x in index.tolist()]
 
 
 def _index(labels: Any, dtype: str, name: Any) -> pd.Index:
     if dtype.startswith("period"):
         return pd.PeriodIndex.from_ordinals(labels, freq=pd.PeriodDtype(dtype).freq, name=name)
     return pd.Index(labels, dtype=dtype, name=name, tupleize_cols=False)
+
+
+def _distribution(kind: str, arguments: Mapping[str, Any]) -> Any:
+    from numpyro import distributions
+
+    if not issubclass(law := vars(distributions)[kind], distributions.Distribution):
+        raise TypeError(kind)
+    with on_host():
+        return law(**arguments)
+
+
+def _arguments(prior: Any) -> tuple[str, dict[str, Any]]:
+    """What makes a numpyro distribution, if numbers alone do."""
+    if set(inspect.signature(type(prior)).parameters) - {"validate_args"} != set(prior.arg_constraints):
+        raise TypeError(
+            f"Cannot save a prior of the kind {type(prior).__name__}. Use a plain one, such as Normal."
+        )
+    return type(prior).__name__, {name: getattr(prior, name) for name in prior.arg_constraints}
 
 
 def _describe(value: Any, name: str, arrays: dict[str, np.ndarray]) -> Any:
@@ -116,6 +149,8 @@ def _describe(value: Any, name: str, arrays: dict[str, np.ndarray]) -> Any:
             field.name: within(getattr(value, field.name), field.name) for field in dataclasses.fields(value)
         }
         return {"class": type(value).__name__, "fields": parts}
+    if type(value).__module__.startswith("numpyro.distributions"):
+        return {"distribution": _describe(_arguments(value), name, arrays)}
     raise TypeError(
         f"Cannot save {value!r} at {name}. Names and levels must be text, numbers, dates or intervals."
     )
@@ -136,6 +171,8 @@ def _rebuild(described: Any, arrays: Mapping[str, np.ndarray]) -> Any:
             return pd.MultiIndex.from_arrays(_rebuild(levels, arrays))
         case {"index": parts}:
             return _index(*_rebuild(parts, arrays))
+        case {"distribution": parts}:
+            return _distribution(*_rebuild(parts, arrays))
         case {"interval": ends}:
             return pd.Interval(*_rebuild(ends, arrays))
         case {"timestamp": text}:

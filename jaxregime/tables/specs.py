@@ -15,9 +15,10 @@ from jaxregime.tables.families import as_family
 MOST_REGIMES = 256
 MOST_Z_LEVELS = 100
 MOST_LAGS = MOST_COMPONENTS = 256
+UNKNOWN = "unknown"  # as `regimes`
 AUTO = "auto"  # as `z`, unless a column has that name
 
-Regimes = int | Iterable[int]
+Regimes = int | Iterable[int] | Literal["unknown"]
 Edge = tuple[Hashable, Hashable]
 Emission = Any  # a family, a mapping from column to family, or None
 Columns = Hashable | list[Hashable]
@@ -56,7 +57,7 @@ class NetworkOptions(Options, total=False):
 
 @dataclass(frozen=True)
 class Spec:
-    regimes: tuple[int, ...]
+    regimes: tuple[int, ...]  # empty if their number is unknown
     z: Hashable | None = None
     networks: bool = False
     emission: Emission = None
@@ -101,6 +102,12 @@ class Spec:
         check_count("components", self.components, most=MOST_COMPONENTS)
         if self.mean_adjusted and (not self.lags or self.regressors or self.duration):
             raise ValueError("mean_adjusted needs lags, and takes neither regressors nor a duration.")
+        structured = self.z is not None or self.networks or self.covariates or self.mean_adjusted
+        if not self.regimes and (structured or self.tied or self.fixed or self.initial or self.names_regimes):
+            raise ValueError(
+                "An unknown number of regimes goes with hmm or hsmm, and with none of z, covariates, "
+                "mean_adjusted, initial, tied, fixed, allowed and known."
+            )
         if not isinstance(self.fixed, Mapping | None):
             raise ValueError(f"fixed maps names of parameters to their values; got {self.fixed!r}.")
         if len(self.regimes) > 1 and any(map(np.ndim, (self.fixed or {}).values())):
@@ -150,8 +157,11 @@ def _build(regimes: Regimes, z: Hashable | None, networks: bool, options: Mappin
     if unknown := set(options) - set(allowed):
         raise TypeError(f"Unknown option {min(unknown)!r}. This model takes {', '.join(allowed)}.")
     listed = regimes if isinstance(regimes, Iterable) and not isinstance(regimes, str) else [regimes]
-    counts = sorted({check_count("regimes", count, most=MOST_REGIMES) for count in listed})
-    if not counts:
+    is_unknown = isinstance(regimes, str) and regimes == UNKNOWN
+    counts = (
+        [] if is_unknown else sorted({check_count("regimes", count, most=MOST_REGIMES) for count in listed})
+    )
+    if not counts and not is_unknown:
         raise ValueError(f"regimes holds no number to choose from; got {regimes!r}.")
     edges = {name: _edges(name, options[name]) for name in ("required", "forbidden") if name in options}
     own: dict[str, Any] = {
@@ -216,7 +226,11 @@ def four_models(regimes: Regimes, z: Hashable, **options: Unpack[Options]) -> li
 
 
 def as_list(spec: Spec | Sequence[Spec]) -> list[Spec]:
-    specs = list(spec) if isinstance(spec, list | tuple) else [spec]
+    specs: list[Any] = list(spec) if isinstance(spec, list | tuple) else [spec]
     if not specs or not all(isinstance(each, Spec) for each in specs):
         raise TypeError(f"spec must come from a builder, such as hmm(2), or be a list of such; got {spec!r}.")
-    return specs  # type: ignore[return-value]
+    if not all(each.regimes for each in specs):
+        raise ValueError(
+            "An unknown number of regimes is for posterior. To fit, give a range to choose from."
+        )
+    return specs

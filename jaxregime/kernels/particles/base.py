@@ -10,7 +10,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from jaxregime.kernels.arithmetic import draw_level, is_short_reduction, softmax
+from jaxregime.kernels.arithmetic import draw_level, fold_sum, is_short_reduction, softmax
+from jaxregime.kernels.chain import Filtered
 from jaxregime.kernels.execution import in_turn_on_cpu, single_kernel
 from jaxregime.kernels.semi_markov.spells import Moves, Path, Spells, log_moves_from, with_true_ages
 
@@ -40,6 +41,14 @@ class AbstractFilter(eqx.Module):
     @abc.abstractmethod
     def run(self, spells: Spells, key: PRNGKeyArray, kept: Path | None) -> tuple[Float[Array, " T"], Cloud]:
         """Each row's log predictive density, and the particles. With `kept`, that path always survives."""
+
+    def filter_regimes(self, spells: Spells, key: PRNGKeyArray) -> Filtered:
+        """The run from which a call with this key draws its path."""
+        log_predictive, cloud = self.run(spells, jax.random.split(key)[0], None)
+        log_predictive = jnp.where(spells.valid, log_predictive, 0)
+        owned = cloud.regimes[:, None] == jnp.arange(len(spells.log_initial))[None, :, None]
+        filtered = fold_sum(jnp.where(owned, softmax(cloud.log_weights)[:, None], 0))
+        return Filtered(log_predictive.sum(), log_predictive, filtered)
 
     def __call__(self, spells: Spells, key: PRNGKeyArray, kept: Path | None = None) -> Estimate:
         if (size := self.particles * spells.log_emission.size) > MOST_PARTICLE_ROWS:

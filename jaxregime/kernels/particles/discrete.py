@@ -158,7 +158,8 @@ class DiscreteFilter(AbstractFilter):
             loop = functools.partial(single_kernel, loop, states=regimes, steps=count)
         ages, log_weights, top = loop(fresh[1][0], *arrays)
         ages, log_weights = ages.reshape(count, -1), log_weights.reshape(count, -1)
-        # Each row was scaled by its heaviest particle. The total weight counts only where a series ends.
-        terms = top + jnp.where(rows.end, jnp.log(fold_sum(jnp.exp(log_weights - top[:, None]))), 0)
+        # Each row was scaled by its heaviest particle, so the next one starts from this total weight.
+        log_mass = jnp.log(fold_sum(jnp.exp(log_weights - top[:, None])))
+        terms = top + log_mass - jnp.where(rows.restart, 0, jnp.roll(log_mass, 1))
         owners = jnp.repeat(jnp.arange(regimes, dtype=jnp.int32), self.particles)[None]
         return jnp.where(is_log_zero(terms), -jnp.inf, terms), Cloud(owners, ages, log_weights)

@@ -137,6 +137,13 @@ class AbstractEmission(AbstractPart):
         """Starting values, whatever the present ones are. `random` holds uniform draws."""
         return self.maximise(series, weights, prior, True)
 
+    def drawn(self, series: Series, weights: Weights, prior: Prior, key: PRNGKeyArray) -> Self:
+        """A Gibbs step for the parameters, given each row's regime."""
+        raise ValueError(
+            "An unknown number of regimes needs Gaussian, autoregressive, categorical or Poisson columns; "
+            f"got {type(self).__name__}. Compare numbers of regimes with method='smc' instead."
+        )
+
 
 class AbstractDiscrete(AbstractEmission):
     """A family for all of the categorical columns, any of which can drive the transitions."""

@@ -17,6 +17,7 @@ from jaxregime.parts.base import (
     estimate_probabilities,
     log_dirichlet,
 )
+from jaxregime.parts.conjugate import draw_dirichlet
 from jaxregime.parts.emissions.base import AbstractDiscrete, Marginals, Weights
 from jaxregime.parts.prior import Prior
 from jaxregime.parts.series import NO_INPUTS, Inputs, Row, Series
@@ -94,6 +95,9 @@ class Categorical(AbstractDiscrete):
 
     def maximise(self, series: Series, weights: Weights, prior: Prior, search: Array | bool) -> Self:
         return self.replace(probs=estimate_probabilities(self._counts(series, weights, prior), self._allowed))
+
+    def drawn(self, series: Series, weights: Weights, prior: Prior, key: PRNGKeyArray) -> Self:
+        return self.replace(probs=draw_dirichlet(key, self._counts(series, weights, prior)))
 
     def log_prior(self, prior: Prior) -> Float[Array, ""]:
         return log_dirichlet(self.probs, prior.table * self._allowed.astype(self.probs.dtype))

@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from jaxregime.kernels.arithmetic import long_sum, row_sum, safe_divide
 from jaxregime.kernels.execution import within_memory
 from jaxregime.parts.base import as_floats
+from jaxregime.parts.conjugate import draw_regression
 from jaxregime.parts.emissions.base import AbstractEmission, Marginals, Weights
 from jaxregime.parts.prior import Prior
 from jaxregime.parts.series import NO_INPUTS, Inputs, Row, Series, Units
@@ -81,6 +82,22 @@ class DiagonalGaussian(AbstractEmission):
 
         means, variances = within_memory(jax.vmap(in_regime), weights.regimes.T, cells_each=columns.size)
         return self.replace(means=means, variances=jnp.where(collapsed(variances, prior), jnp.nan, variances))
+
+    def drawn(self, series: Series, weights: Weights, prior: Prior, key: PRNGKeyArray) -> Self:
+        def draw(cell: tuple[Array, Array, PRNGKeyArray]) -> tuple[Array, Array]:
+            regime, column, key = cell
+            weight = weights.regimes[:, regime] * series.observed[:, column]
+            own = prior.value_columns(column[None])
+            mean, _, variance = draw_regression(
+                key, series.values[:, :0], series.values[:, column, None], weight, own
+            )
+            return mean, variance
+
+        cells = (*jnp.indices(self.means.shape).reshape(2, -1), jax.random.split(key, self.means.size))
+        means, variances = within_memory(jax.vmap(draw), cells, cells_each=len(series.valid))
+        return self.replace(
+            means=means.reshape(self.means.shape), variances=variances.reshape(self.means.shape)
+        )
 
     def log_prior(self, prior: Prior) -> Float[Array, ""]:
         return log_variance_prior(self.variances, prior.noise_variance[None], prior).sum()

@@ -1,5 +1,6 @@
 """Normal columns with a full covariance matrix in each regime."""
 
+import dataclasses
 import math
 from collections.abc import Callable
 from typing import Any, ClassVar, Self
@@ -9,10 +10,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from jaxregime.kernels.arithmetic import contract, cross_sum, row_sum, safe_divide
+from jaxregime.kernels.arithmetic import contract, cross_sum, row_sum, safe_divide, times_rows
 from jaxregime.kernels.execution import MOST_CELLS_AT_ONCE, within_memory
 from jaxregime.kernels.factors import Factors, factorise
 from jaxregime.parts.base import as_floats
+from jaxregime.parts.conjugate import draw_regression
 from jaxregime.parts.emissions.base import AbstractEmission, Marginals, Weights
 from jaxregime.parts.emissions.diagonal_gaussian import collapsed
 from jaxregime.parts.prior import Prior
@@ -49,7 +51,7 @@ def log_density(series: Series, mean: Float[Array, " C"], covariance: Float[Arra
         terms = residuals[:, 0] ** 2 * (1 / covariance[0, 0]) + jnp.log(2 * math.pi * covariance[0, 0])
         return jnp.where(series.observed[:, 0], -0.5 * terms, 0)
     whiten = factorise(covariance).whiten
-    distance = row_sum(contract("tj,ij->ti", residuals, whiten) ** 2)
+    distance = row_sum(times_rows(residuals, whiten) ** 2)
     density = jnp.log(jnp.diagonal(whiten)).sum() - 0.5 * (distance + len(mean) * math.log(2 * math.pi))
     if series.value_gaps is None:
         return density
@@ -77,6 +79,16 @@ def fill_gaps(series: Series, weight: Array, mean: Array, covariance: Array) -> 
 
     filled, uncertainty = _over_gap_rows(conditional, series, series.values, weight)
     return series.values.at[series.value_gaps.rows].set(filled, mode="drop"), uncertainty
+
+
+def draw_gaps(key: PRNGKeyArray, series: Series, mean: Array, covariance: Array) -> Float[Array, "T C"]:
+    """The values, with each gap drawn given its row's other cells."""
+    if series.value_gaps is None or len(mean) == 1:
+        return series.values
+    normals = jax.random.normal(key, series.values.shape, mean.dtype)
+    noise = times_rows(normals, factorise(covariance).root)
+    shifted = dataclasses.replace(series, values=series.values - noise)
+    return noise + fill_gaps(shifted, jnp.zeros_like(noise[:, 0]), mean, covariance)[0]
 
 
 def estimate_covariance(
@@ -150,6 +162,18 @@ class Gaussian(AbstractEmission):
         given = (weights.regimes.T, self.means, self.covariances)
         means, covariances = within_memory(jax.vmap(in_regime), given, cells_each=self._cells_each(series))
         return self.replace(means=means, covariances=unless_collapsed(covariances, prior))
+
+    def drawn(self, series: Series, weights: Weights, prior: Prior, key: PRNGKeyArray) -> Self:
+        def in_regime(given: tuple[Array, Array, Array, Array]) -> tuple[Array, ...]:
+            weight, mean, covariance, keys = given
+            values = draw_gaps(keys[0], series, mean, covariance)
+            return draw_regression(
+                keys[1], values[:, :0], values, weight * series.observed.any(axis=1), prior
+            )
+
+        given = (weights.regimes.T, self.means, self.covariances, jax.random.split(key, (self.regimes, 2)))
+        means, _, covariances = within_memory(jax.vmap(in_regime), given, cells_each=self._cells_each(series))
+        return self.replace(means=means, covariances=covariances)
 
     def log_prior(self, prior: Prior) -> Float[Array, ""]:
         return log_covariance_prior(self.covariances, prior)

@@ -50,6 +50,12 @@ class PoissonCounts(AbstractFamily):
     def started(self, series: Series, weights: Weights, prior: Prior, random: Array) -> Self:
         return self.maximise(series, weights, prior, False)
 
+    def drawn(self, series: Series, weights: Weights, prior: Prior, key: PRNGKeyArray) -> Self:
+        """The prior is a gamma with shape one half, whose mean is ten times the noise variance."""
+        _, _, total, mean, _ = self._weighted(series, weights)
+        means = jax.random.gamma(key, 0.5 + total * mean) / (total + 0.05 / prior.noise_variance[None])
+        return self.replace(means=jnp.maximum(means, jnp.finfo(means.dtype).tiny))
+
     def log_prior(self, prior: Prior) -> Scalar:
         count = jnp.sqrt(prior.noise_variance)[None]
         return prior.variance * jnp.sum(count * (jnp.log(self.means) - jnp.log(count)) - self.means + count)

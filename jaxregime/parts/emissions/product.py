@@ -104,19 +104,23 @@ class Product(AbstractEmission):
         each = ((part.unscored(given.value_columns(block)), part.width) for part, block in self.blocks())
         return xp.concatenate([xp.broadcast_to(flags, (*rows, width)) for flags, width in each], axis=-1)
 
-    def _each(self, step: str, series: Series, weights: Weights, prior: Prior, option: Array | bool) -> Self:
+    def _each(self, step: str, series: Series, weights: Weights, prior: Prior, options: Any) -> Self:
+        """`options` holds the last argument for each part."""
         return self.replace(
             parts=tuple(
                 getattr(part, step)(series.value_columns(block), weights, prior.value_columns(block), option)
-                for part, block in self.blocks()
+                for (part, block), option in zip(self.blocks(), options, strict=True)
             )
         )
 
     def maximise(self, series: Series, weights: Weights, prior: Prior, search: Array | bool) -> Self:
-        return self._each("maximise", series, weights, prior, search)
+        return self._each("maximise", series, weights, prior, [search] * len(self.parts))
 
     def started(self, series: Series, weights: Weights, prior: Prior, random: Array) -> Self:
-        return self._each("started", series, weights, prior, random)
+        return self._each("started", series, weights, prior, [random] * len(self.parts))
+
+    def drawn(self, series: Series, weights: Weights, prior: Prior, key: PRNGKeyArray) -> Self:
+        return self._each("drawn", series, weights, prior, jax.random.split(key, len(self.parts)))
 
     def for_training(self, prior: Prior) -> Self:
         return self.replace(parts=tuple(part.for_training(prior) for part in self.parts))

@@ -10,23 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from jaxregime.kernels.arithmetic import contract, cross_sum, row_sum, safe_divide
-from jaxregime.kernels.execution import in_turn_on_cpu, stored, within_memory
+from jaxregime.kernels.arithmetic import contract, cross_sum, row_max, row_sum, safe_divide, times_rows
+from jaxregime.kernels.execution import by_columns, in_turn_on_cpu, stored, within_memory
 from jaxregime.kernels.factors import factorise
 from jaxregime.parts.base import as_floats, optional_floats
+from jaxregime.parts.conjugate import draw_regression
 from jaxregime.parts.emissions import gaussian
 from jaxregime.parts.emissions.base import AbstractEmission, Marginals, Weights
 from jaxregime.parts.prior import Prior
 from jaxregime.parts.series import NO_INPUTS, Inputs, Row, Series, Units
 from jaxregime.parts.supports import Covariance, Real
-
-
-def _times(design: Float[Array, "T F"], slopes: Float[Array, "C F"]) -> Float[Array, "T C"]:
-    return (
-        row_sum(design[:, None] * slopes[None])
-        if slopes.size <= 32
-        else contract("tf,cf->tc", design, slopes)
-    )
 
 
 class Regression(AbstractEmission):
@@ -97,9 +90,7 @@ class Regression(AbstractEmission):
 
     def _usable(self, series: Series) -> tuple[Float[Array, "T F"], Bool[Array, " T"]]:
         design = self._design(series.inputs)
-        return jnp.where(jnp.isnan(design), 0, design), ~row_sum(jnp.isnan(design).astype(jnp.int32)).astype(
-            bool
-        )
+        return by_columns(jnp.where(jnp.isnan(design), 0, design)), ~row_max(jnp.isnan(design))
 
     def _cells_each(self, series: Series) -> int:
         return len(series.valid) * (self._slopes.shape[-1] + self.width**2)
@@ -109,7 +100,7 @@ class Regression(AbstractEmission):
 
         def in_regime(parameters: tuple[Array, Array, Array]) -> Float[Array, " T"]:
             slopes, intercept, covariance = parameters
-            unexplained = dataclasses.replace(series, values=series.values - _times(design, slopes))
+            unexplained = dataclasses.replace(series, values=series.values - times_rows(design, slopes))
             return jnp.where(scored, gaussian.log_density(unexplained, intercept, covariance), 0)
 
         parameters = (self._slopes, self.intercepts, self.covariances)
@@ -156,7 +147,8 @@ class Regression(AbstractEmission):
         def in_regime(given: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array]:
             weight, slopes, intercept, covariance = given
             weight, total = weight * counted, jnp.sum(weight * counted)
-            residuals, uncertainty = series.values - _times(design, slopes), jnp.zeros_like(covariance)
+            residuals = by_columns(series.values - times_rows(design, slopes))
+            uncertainty = jnp.zeros_like(covariance)
             if self.width > 1:
                 unexplained = dataclasses.replace(series, values=residuals)
                 residuals, uncertainty = gaussian.fill_gaps(unexplained, weight, intercept, covariance)
@@ -170,17 +162,35 @@ class Regression(AbstractEmission):
             change = in_turn_on_cpu(jnp.linalg.solve)(
                 gram + jnp.diag(jnp.where(ridge > 0, ridge, 1)), moments
             ).T
-            residuals = stored(residuals - _times(centred, change))
+            residuals = by_columns(residuals - times_rows(centred, change))
             covariance = gaussian.estimate_covariance(residuals, weight, uncertainty, prior)
             return slopes + change, level - row_sum(change * centre[None]), covariance
 
-        given = (weights.regimes.T, self._slopes, self.intercepts, self.covariances)
+        given = (stored(weights.regimes.T), self._slopes, self.intercepts, self.covariances)
         slopes, intercepts, covariances = within_memory(
             jax.vmap(in_regime), given, cells_each=self._cells_each(series)
         )
         return self._with_slopes(slopes).replace(
             intercepts=intercepts, covariances=gaussian.unless_collapsed(covariances, prior)
         )
+
+    def drawn(self, series: Series, weights: Weights, prior: Prior, key: PRNGKeyArray) -> Self:
+        design, scored = self._usable(series)
+        counted = scored & series.observed.any(axis=1)
+
+        def in_regime(given: tuple[Array, ...]) -> tuple[Array, ...]:
+            weight, slopes, intercept, covariance, keys = given
+            explained = times_rows(design, slopes)
+            unexplained = dataclasses.replace(series, values=series.values - explained)
+            values = explained + gaussian.draw_gaps(keys[0], unexplained, intercept, covariance)
+            return draw_regression(keys[1], design, values, weight * counted, prior)
+
+        keys = jax.random.split(key, (self.regimes, 2))
+        given = (weights.regimes.T, self._slopes, self.intercepts, self.covariances, keys)
+        intercepts, slopes, covariances = within_memory(
+            jax.vmap(in_regime), given, cells_each=self._cells_each(series)
+        )
+        return self._with_slopes(slopes).replace(intercepts=intercepts, covariances=covariances)
 
     def log_prior(self, prior: Prior) -> Float[Array, ""]:
         return gaussian.log_covariance_prior(self.covariances, prior)
