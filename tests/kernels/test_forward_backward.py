@@ -1,5 +1,4 @@
 from collections.abc import Callable
-from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -170,7 +169,10 @@ def test_the_parallel_form_agrees_with_the_sequential_one(x64, monkeypatch, stat
 
     def run(form, backend):
         monkeypatch.setattr(execution.jax, "default_backend", lambda: backend)
-        drawn = partial(paths.sample_path, key=jax.random.key(0))
+
+        def drawn(chain):
+            return paths.sample_path(chain, jax.random.key(0))
+
         return jax.jit(lambda x: [*form.run_filter(x), *form.run_smoother(x), viterbi(x), drawn(x)])(chain)
 
     for found, expected in zip(run(parallel, "gpu"), run(log_space, "cpu"), strict=True):

@@ -21,6 +21,7 @@ slow = pytest.mark.slow
         pytest.param("gbn", "geometric", 2, marks=slow),
     ],
 )
+@pytest.mark.usefixtures("quick_compiles")
 def test_em_never_falls_and_ends_where_the_gradient_vanishes(kind, law, regimes):
     rng = np.random.default_rng(0)
     base = random_model(rng, kind, regimes, (3, 2, 3, 3), **{"score": "bic"} if kind == "gbn" else {})

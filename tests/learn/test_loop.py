@@ -59,6 +59,7 @@ MODELS = {
 
 @pytest.mark.parametrize("gaps", [False, True], ids=["complete", "gaps"])
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.usefixtures("quick_compiles")
 def test_the_objective_never_falls(name, gaps):
     for seed in range(6):
         rng = np.random.default_rng(seed)

@@ -14,6 +14,7 @@ def offered(frame, specs):
     return list_candidates(arrange(frame), specs, None)
 
 
+@pytest.mark.slow
 def test_a_list_of_specs_is_chosen_from(tmp_path):
     frame = two_networks()
     fit = jxr.fit(frame, [jxr.multi_hmm(range(1, 4)), jxr.hmm(range(1, 4))])
@@ -28,6 +29,7 @@ def test_a_list_of_specs_is_chosen_from(tmp_path):
 
 
 @pytest.mark.parametrize("criterion", ["cv", "bic"])
+@pytest.mark.slow
 def test_z_is_found_where_there_is_one(criterion, compilations):
     rng = np.random.default_rng(0)
     frame = pd.DataFrame(rng.integers(0, 2, (380, 3)), columns=["a", "b", "c"])

@@ -47,6 +47,7 @@ def test_directions_and_differences_are_reported():
         fit.compare_networks(0, 2)
 
 
+@pytest.mark.slow
 def test_real_edges_are_sure_and_others_are_not():
     frame = two_networks()
     fit = jxr.fit(frame, jxr.multi_hmm(2))

@@ -262,6 +262,7 @@ def mixed_frame():
     return frame.mask(np.random.default_rng(0).random(frame.shape) < 0.05)
 
 
+@pytest.mark.slow
 def test_the_model_and_its_series_work_in_float32():
     frame = mixed_frame()
     fit = jxr.fit(frame, jxr.gbn_hmm(2, z="a", emission={"x": "gaussian"}), restarts=2)

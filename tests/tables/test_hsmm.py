@@ -19,6 +19,7 @@ def poster_fit():
     return frame, path, jxr.fit(frame, POISSON)
 
 
+@pytest.mark.slow
 def test_a_fit_finds_the_regimes_and_their_durations():
     frame, path, fit = poster_fit()
     assert fit.converged

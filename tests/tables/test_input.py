@@ -60,6 +60,7 @@ def test_cuts_come_from_the_training_rows_and_hold_their_upper_end():
     assert fit.encode(later).levels.tolist() == [[0, 0], [1, 1], [-1, 1]]
 
 
+@pytest.mark.slow
 def test_a_declared_level_gets_mass_and_any_other_is_named():
     seen = np.random.default_rng(0).choice([0, 1, 3], 60)
     declared = dated({"c": pd.Categorical(seen, [0, 1, 2, 3])})
