@@ -10,7 +10,7 @@ import warnings
 from importlib.metadata import version
 
 import jax
-from benchmarks import accelerator, families, markov, semi_markov
+from benchmarks import accelerator, families, markov, semi_markov, unknown
 
 OURS = ("array", "labelled")
 PACKAGES = ("jax", "dynamax", "numpyro", "hmmlearn", "pgmpy", "gaussian-hsmm", "particles", "statsmodels")
@@ -24,7 +24,7 @@ def main(wanted):
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")
     on_cpu = jax.default_backend() == "cpu"
-    rows = markov.ROWS + semi_markov.ROWS + families.ROWS if on_cpu else accelerator.ROWS
+    rows = markov.ROWS + semi_markov.ROWS + families.ROWS + unknown.ROWS if on_cpu else accelerator.ROWS
     packages = ", ".join(f"{name} {version(name)}" for name in (PACKAGES if on_cpu else PACKAGES[:2]))
     print(f"{jax.devices()[0].device_kind}; {packages}\n")
     print("| work | unit | array level | labelled level | peers | target |\n|---|---|---|---|---|---|")
@@ -39,7 +39,8 @@ def main(wanted):
             for level in OURS
         )
         listed = ", ".join(f"{peer} {figure(time)}" for peer, time in peers.items())
-        print(f"| {name} | {unit} | {' | '.join(ours)} | {listed} | {target}x |", flush=True)
+        wished = f"{target}x" if target else ""
+        print(f"| {name} | {unit} | {' | '.join(ours)} | {listed} | {wished} |", flush=True)
     if on_cpu and (not wanted or "cost" in wanted):
         semi_markov.print_costs()
 

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from jaxregime.kernels.arithmetic import normalise
+from jaxregime.kernels.arithmetic import add_all, expected_log, normalise
 from jaxregime.kernels.particles.discrete import DiscreteFilter
 from jaxregime.kernels.semi_markov.hazards import log_hazards, log_occupancy
 from jaxregime.kernels.semi_markov.spells import Path, with_true_ages
@@ -31,7 +31,8 @@ from jaxregime.parts.series import Series
 from jaxregime.parts.supports import constrain, unconstrain
 
 FILTER = DiscreteFilter(4)
-_STEPS, _MOST_TABLES = 8, 1e6
+_STEPS, _DURATION_STEPS = 8, 3
+_MANY = 1e6  # counts beyond this take their asymptotic forms
 _SEED_ROWS, _SEED_MOVE = 20, 1e-4
 
 
@@ -57,10 +58,13 @@ def _count(rows: Bool[Array, " T"], cells: Int[Array, " T"], like: Array) -> Arr
 
 
 def _log_evidence(mass: Float[Array, "*rows L"], counts: Float[Array, "*rows L"]) -> Float[Array, ""]:
-    """Of counts, with their probabilities drawn from Dirichlet(mass) and integrated out."""
+    """Of counts whose probabilities are drawn from Dirichlet(mass) and integrated out, up to a constant."""
 
     def log_rising(mass: Array, counts: Array) -> Array:
-        return jnp.where(counts > 0, log_gamma(mass + counts) - log_gamma(mass), 0).sum()
+        ratio = jnp.where(
+            counts > _MANY, mass * jnp.log(counts + mass / 2), log_gamma(mass + counts) - log_gamma(counts)
+        )
+        return jnp.where(counts > 0, ratio - log_gamma(mass), 0).sum()
 
     return log_rising(mass, counts) - log_rising(mass.sum(axis=-1), counts.sum(axis=-1))
 
@@ -112,8 +116,8 @@ def _draw_moves(state: HDPState, series: Series, key: PRNGKeyArray) -> tuple[Reg
         log_mass, log_exits = jax.random.loggamma(
             keys[2], jnp.stack([whole.sum(axis=1), jnp.maximum(exits, 1)])
         )
-        waits = jnp.where(exits > 0, jax.nn.softplus(log_exits - log_mass), 0)
-        served += jax.random.poisson(keys[3], jnp.minimum(alpha * weights * waits, _MOST_TABLES))
+        rates = alpha * weights * jnp.where(exits > 0, jax.nn.softplus(log_exits - log_mass), 0)
+        served += jnp.where(rates > _MANY, rates, jax.random.poisson(keys[3], jnp.minimum(rates, _MANY)))
 
     [gamma] = _metropolis(
         keys[4],
@@ -130,35 +134,51 @@ def _draw_moves(state: HDPState, series: Series, key: PRNGKeyArray) -> tuple[Reg
 
 
 def _draw_durations(state: HDPState, series: Series, key: PRNGKeyArray) -> AbstractDuration:
-    """A Metropolis step for each regime, whose proposal keeps the prior. An empty one is drawn afresh."""
+    """Metropolis steps on each parameter in turn. An empty regime draws from the prior."""
     law, (regimes, ages), size = state.model.duration, state.path, state.model.regimes
     assert law is not None
-    oldest = uncapped_ages(state.model, len(regimes)) - 1
-    ages, leaves = jnp.minimum(ages, oldest), regimes != jnp.roll(regimes, -1)
-
-    def log_likelihood(law: AbstractDuration) -> Float[Array, " L"]:
-        log_odds = law.log_odds(oldest + 1)
-        stay, leave = (table[regimes, ages] for table in log_hazards(log_odds))
-        terms = jnp.where(series.ends, 0, jnp.where(leaves, leave, stay))
-        if law.censored:
-            log_start = jax.nn.log_softmax(log_occupancy(log_odds))[regimes, ages]
-            terms += jnp.where(series.first & series.valid, log_start, 0)
-        return jax.ops.segment_sum(terms, regimes, size)
-
-    (free, structure), keys = jax.tree.flatten(unconstrain(law)), jax.random.split(key, 3)
-    spells = _count(series.valid & (leaves | series.ends), regimes, jnp.zeros(size, free[0].dtype))
-    # The posterior's width is unknown, so steps of many sizes are tried.
-    step = jnp.minimum(2 * 30 ** -jax.random.uniform(keys[0], (size,), spells.dtype) / jnp.sqrt(spells), 1)
-
-    def moved(x: Array, key: PRNGKeyArray) -> Array:
-        return (jnp.sqrt(1 - step**2) * x.T + step * jax.random.normal(key, x.T.shape, x.dtype)).T
-
-    proposal = constrain(
-        law, jax.tree.unflatten(structure, map(moved, free, jax.random.split(keys[1], len(free))))
+    free, structure = jax.tree.flatten(unconstrain(law))
+    table = jnp.zeros((size, uncapped_ages(state.model, len(regimes))), free[0].dtype)
+    cells, changes = (
+        regimes * table.shape[1] + jnp.minimum(ages, table.shape[1] - 1),
+        jnp.roll(regimes, -1) != regimes,
     )
-    old, new = jax.lax.map(log_likelihood, jax.tree.map(lambda *x: jnp.stack(x), law, proposal))
-    accepted = new - old > -jax.random.exponential(keys[2], (size,), old.dtype)
-    return jax.tree.map(lambda new, old: jnp.where(accepted, new.T, old.T).T, proposal, law)
+    stays, leaves, starts = (
+        _count(rows, cells, table)
+        for rows in (~series.ends & ~changes, ~series.ends & changes, series.first & series.valid)
+    )
+    spells, empty = (starts + leaves).sum(axis=1), (starts + leaves + stays).sum(axis=1) == 0
+
+    def law_at(free: list[Array]) -> AbstractDuration:
+        return constrain(law, jax.tree.unflatten(structure, free))
+
+    def log_density(free: list[Array]) -> Float[Array, " L"]:
+        log_odds = law_at(free).log_odds(table.shape[1])
+        terms = [*zip((stays, leaves), log_hazards(log_odds), strict=True)]
+        terms += [(starts, jax.nn.log_softmax(log_occupancy(log_odds)))] * law.censored
+        log_priors = [-0.5 * (x**2).reshape(size, -1).sum(axis=1) for x in free]
+        return add_all([*log_priors, *(jax.vmap(expected_log)(*term) for term in terms)])
+
+    def step(carry: tuple[list[Array], Array], given: tuple) -> tuple[tuple[list[Array], Array], None]:
+        (free, old), (number, uniforms, normals) = carry, given
+        # The posterior's width is unknown, so steps of many sizes are tried.
+        width = (number > 0) * 6 * 30 ** -uniforms[0] / jnp.sqrt(jnp.maximum(spells, 1))
+        trial = [
+            jnp.where(empty, z.T, x.T + (number % len(free) == i) * width * z.T).T
+            for i, (x, z) in enumerate(zip(free, normals, strict=True))
+        ]
+        new = log_density(trial)
+        accepted = empty | (new - old > jnp.log(uniforms[1]))
+        return jax.tree.map(lambda new, old: jnp.where(accepted, new.T, old.T).T, (trial, new), carry), None
+
+    # The first step stays where it is, and so finds the density there.
+    steps, keys = 1 + _DURATION_STEPS * len(free), jax.random.split(key, 1 + len(free))
+    uniforms = jax.random.uniform(keys[0], (steps, 2, size), table.dtype)
+    normals = [
+        jax.random.normal(key, (steps, *x.shape), x.dtype) for key, x in zip(keys[1:], free, strict=True)
+    ]
+    start = (free, jnp.full_like(spells, -jnp.inf))
+    return law_at(jax.lax.scan(step, start, (jnp.arange(steps), uniforms, normals))[0][0])
 
 
 def _seeded(members: Float[Array, "T L"], series: Series, key: PRNGKeyArray) -> Float[Array, "T L"]:

@@ -17,8 +17,10 @@ def match(
 ) -> Int[np.ndarray, "*draws K"]:
     """For each of the reference's regimes, the draw's that takes its place. Ties keep the draw's order."""
     gains = np.where(allowed, overlap + 1e-9 * np.eye(len(allowed)), -np.inf).reshape(-1, *allowed.shape)
-    orders = [linear_sum_assignment(gain.T, maximize=True)[1] for gain in gains]
-    return np.reshape(orders, overlap.shape[:-1])
+    orders = gains.argmax(axis=1)  # right, unless it names a regime twice
+    for draw in np.flatnonzero((np.sort(orders) != np.arange(len(allowed))).any(axis=1)):
+        orders[draw] = linear_sum_assignment(gains[draw].T, maximize=True)[1]
+    return orders.reshape(overlap.shape[:-1])
 
 
 @jax.jit

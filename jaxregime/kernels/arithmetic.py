@@ -158,7 +158,12 @@ def softmax(x: Array) -> Array:
 
 def draw_level(uniform: Float[Array, "*rest"], probs: Float[Array, "*rest L"]) -> Array:
     """The level at which the distribution function passes a uniform draw."""
-    cumulative = jnp.cumsum(probs, axis=-1)
+    levels = probs.shape[-1]
+    if is_short_reduction(levels, levels * probs.size):  # XLA splits a running total of over 16 terms
+        counted = jnp.broadcast_to(jnp.tri(levels, dtype=bool).T, (*probs.shape, levels))
+        cumulative = jnp.where(counted, probs[..., None], 0).sum(axis=-2)
+    else:
+        cumulative = jnp.cumsum(probs, axis=-1)
     return jnp.sum(cumulative <= uniform[..., None] * cumulative[..., -1:], axis=-1, dtype=jnp.int32)
 
 

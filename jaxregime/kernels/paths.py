@@ -1,12 +1,22 @@
 """Paths of states: the most probable one, and draws from the posterior."""
 
+import functools
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from jaxregime.kernels import log_space, parallel, scaled
-from jaxregime.kernels.arithmetic import combine_all, draw_level, row_max, softmax, take_rows
+from jaxregime.kernels.arithmetic import (
+    combine_all,
+    draw_level,
+    is_short_reduction,
+    row_max,
+    softmax,
+    take_rows,
+)
 from jaxregime.kernels.blocks import scan_in_blocks
 from jaxregime.kernels.chain import Chain, pick, pick_rows
 from jaxregime.kernels.execution import (
@@ -17,9 +27,6 @@ from jaxregime.kernels.execution import (
     single_kernel,
     with_fallback,
 )
-from jaxregime.kernels.special import log
-
-_MOST_DRAWN_IN_ONE_KERNEL = 16  # XLA splits a longer running total, which such a loop cannot hold
 
 
 def _larger(a: Array, b: Array) -> Array:
@@ -90,35 +97,45 @@ def viterbi(chain: Chain) -> Int[Array, " T"]:
     return jnp.where(row_max(scores) > -jnp.inf, path, -1)
 
 
-def _scaled_forward(chain: Chain) -> tuple[Float[Array, "T K"], Array]:
-    result, trusted = scaled.run_filter(chain)
-    normal = result.filtered >= jnp.finfo(result.filtered.dtype).tiny
-    return jnp.where(normal, log(result.filtered), -jnp.inf), trusted
-
-
 def _draw_origin(log_transition: Array, following: Int[Array, ""], row: tuple) -> Int[Array, ""]:
     log_filtered, uniform, end, choice = row
     log_move = jnp.where(end, 0, pick(log_transition, choice)[:, following])
     return draw_level(uniform, softmax(log_filtered + log_move))
 
 
+def _draw_scaled_origin(transposed: Array, following: Int[Array, ""], row: tuple) -> Int[Array, ""]:
+    filtered, uniform, end, choice = row
+    return draw_level(uniform, filtered * jnp.where(end, 1, take_rows(pick(transposed, choice), following)))
+
+
+def _draw_backwards(draw: Callable[..., Array], transition: Array, rows: tuple) -> Int[Array, " T"]:
+    def step(following: Array, row: tuple) -> tuple[Array, Array]:
+        return (draw(transition, following, row),) * 2
+
+    return lax.scan(step, jnp.int32(0), rows, reverse=True)[1]
+
+
+def _scaled_path(chain: Chain, uniforms: Float[Array, " T"]) -> tuple[Int[Array, " T"], Array]:
+    (result, trusted), states = scaled.run_filter(chain), len(chain.log_initial)
+    loop = functools.partial(_draw_backwards, _draw_scaled_origin)
+    if is_short_reduction(states, states**2):
+        loop = functools.partial(single_kernel, loop, states=states, steps=len(uniforms))
+    rows = (result.filtered, uniforms, chain.ends, chain.picks)
+    return loop(jnp.exp(chain.log_transition.mT), rows), trusted
+
+
+def _path_in_logs(chain: Chain, uniforms: Float[Array, " T"]) -> Int[Array, " T"]:
+    rows = (log_space.forward(chain)[1], uniforms, chain.ends, chain.picks)
+    return _draw_backwards(_draw_origin, chain.log_transition, rows)
+
+
 @in_turn_on_cpu
 def sample_path(chain: Chain, key: PRNGKeyArray) -> Int[Array, " T"]:
     """One draw from the posterior, last row first."""
     count, states = chain.log_emission.shape
-    rows: tuple = (jax.random.uniform(key, (count,), chain.log_emission.dtype), chain.ends, chain.picks)
-    if parallel_in_time(states):
-        draw = jax.vmap(jax.vmap(_draw_origin, (None, 0, None)), (None, None, 0))
-        pointers = draw(chain.log_transition, jnp.arange(states), (parallel.forward(chain)[1], *rows))
-        return follow(pointers, reverse=True)
-
-    def loop(log_transition: Array, rows: tuple) -> Array:
-        def step(following: Array, row: tuple) -> tuple[Array, Array]:
-            return (_draw_origin(log_transition, following, row),) * 2
-
-        return lax.scan(step, jnp.int32(0), rows, reverse=True)[1]
-
-    rows = (with_fallback(_scaled_forward, lambda chain: log_space.forward(chain)[1])(chain), *rows)
-    if states > _MOST_DRAWN_IN_ONE_KERNEL:
-        return loop(chain.log_transition, rows)
-    return single_kernel(loop, chain.log_transition, rows, states=states, steps=count)
+    uniforms = jax.random.uniform(key, (count,), chain.log_emission.dtype)
+    if not parallel_in_time(states):
+        return with_fallback(_scaled_path, _path_in_logs)(chain, uniforms)
+    draw = jax.vmap(jax.vmap(_draw_origin, (None, 0, None)), (None, None, 0))
+    rows = (parallel.forward(chain)[1], uniforms, chain.ends, chain.picks)
+    return follow(draw(chain.log_transition, jnp.arange(states), rows), reverse=True)
