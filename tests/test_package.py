@@ -92,7 +92,14 @@ def test_the_notebooks_run(notebook, tmp_path):
     cells = json.loads(notebook.read_text())["cells"]
     code = "\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code")
     code = code.replace("%matplotlib inline", "")
-    for small in ("DRAWS = 50", "SAMPLES = 2", "REGIMES = [2, 4]", "START = 2007"):
+    for small in (
+        "DRAWS = 50",
+        "SAMPLES = 2",
+        "REGIMES = [2, 4]",
+        "START = 2007",
+        "SWEEPS = 20",
+        "PARTICLES = 8",
+    ):
         code = re.sub(rf"^{small.split()[0]} = .*", small, code, flags=re.MULTILINE)
     result = subprocess.run(
         [sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True, check=False
