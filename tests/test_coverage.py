@@ -93,11 +93,13 @@ def linear_sample(seed, mixed, rows=3000):
 
 
 @pytest.mark.parametrize("mixed", [False, True])
-def test_continuous_networks_are_recovered(mixed):
-    frames, truths = zip(*(linear_sample(seed, mixed) for seed in range(20)), strict=True)
+def test_continuous_networks_are_recovered(mixed, full):
+    frames, truths = zip(
+        *(linear_sample(seed, mixed) for seed in range(20 if full or not mixed else 4)), strict=True
+    )
     recovered = 0
     for fit, truth in zip(jxr.fit_many(frames, jxr.multi_hmm(2), restarts=8), truths, strict=True):
         found, true = (list(map(equivalence_class, graphs)) for graphs in (fit.params["adjacency"], truth))
         recovered += found in (true, true[::-1])
-    print(f"{recovered} of 20")
-    assert recovered >= 18
+    print(f"{recovered} of {len(frames)}")
+    assert recovered >= 0.9 * len(frames)

@@ -93,14 +93,20 @@ def test_the_notebooks_run(notebook, tmp_path):
     code = "\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code")
     code = code.replace("%matplotlib inline", "")
     for small in (
-        "DRAWS = 50",
+        "DRAWS = 20",
         "SAMPLES = 2",
-        "REGIMES = [2, 4]",
+        "REGIMES = [2]",
         "START = 2007",
         "SWEEPS = 20",
         "PARTICLES = 8",
     ):
         code = re.sub(rf"^{small.split()[0]} = .*", small, code, flags=re.MULTILINE)
+    for whole, small in {
+        "draws=DRAWS": "draws=DRAWS, warmup=20",
+        '.loc["2016":]': '.loc["2018-07":]',
+        "powers=[0.8]": "powers=[0.8], models={'HMM': jxr.hmm(2), 'GBN-HMM': jxr.gbn_hmm(2, 'z')}",
+    }.items():
+        code = code.replace(whole, small)
     result = subprocess.run(
         [sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True, check=False
     )

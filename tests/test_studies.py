@@ -44,9 +44,12 @@ def test_table_2_names_a_file_that_it_cannot_use(tmp_path):
 @pytest.mark.parametrize(
     "design", [{}, {"concentration": 0.3}, {"variables": 6}], ids=["fresh seeds", "sharper", "six variables"]
 )
-def test_pooling_gains_beyond_table_1(design):
+def test_pooling_gains_beyond_table_1(design, full):
+    if design and not full:
+        pytest.skip("the other designs run with --full")
+    spec = MODELS["GBN-HMM"] if full else jxr.gbn_hmm(4, z="z")
     pooled, apart = (
-        synthetic_study(6, models={"GBN-HMM": MODELS["GBN-HMM"]}, seed=1, prior=prior, **design).scores
+        synthetic_study(6, models={"GBN-HMM": spec}, seed=1, prior=prior, **design).scores
         for prior in (jxr.Prior(), jxr.Prior(pooling=0.0))
     )
     gain = (pooled - apart)["GBN-HMM"]

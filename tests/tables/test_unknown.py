@@ -38,13 +38,16 @@ def test_what_cannot_go_with_an_unknown_number_is_named():
 
 
 @slow
-def test_the_mode_is_the_true_number_whatever_the_start():
+def test_the_mode_is_the_true_number_whatever_the_start(full):
     script = Path(__file__).parents[2] / "scripts" / "regime_count.py"
-    output = subprocess.run([sys.executable, script], capture_output=True, text=True, check=True).stdout
+    sets = 60 if full else 6
+    output = subprocess.run(
+        [sys.executable, script, f"--sets={sets}"], capture_output=True, text=True, check=True
+    ).stdout
     print(output)
-    right, agreeing = map(int, re.findall(r"in (\d+) of 60", output))
-    assert right >= 54
-    assert agreeing >= 54
+    right, agreeing = map(int, re.findall(r"in (\d+) of", output))
+    assert right >= 0.9 * sets
+    assert agreeing >= 0.9 * sets
 
 
 @slow
