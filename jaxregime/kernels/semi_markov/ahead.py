@@ -108,10 +108,18 @@ class Wait(NamedTuple):
         self, regimes: Int[Array, " B"], ages: Int[Array, " B"], log_chance: Array
     ) -> Float[Array, " B"]:
         """The fewest stays, from these states, that together are no likelier than `log_chance`."""
-        oldest, own = self.log_stay.shape[1] - 1, jnp.arange(len(regimes))
+        oldest = self.log_stay.shape[1] - 1
         reach = self._log_reach(jnp.arange(oldest + 1))
-        goal = self._log_reach(ages)[own, regimes] + log_chance
-        within = jax.vmap(jnp.searchsorted, (1, None))(-reach, -goal)[regimes, own]
+        goal = self._log_reach(ages)[jnp.arange(len(regimes)), regimes] + log_chance
+
+        def bisect(passed: Array, stride: Array) -> tuple[Array, None]:
+            age = passed + stride - 1
+            return passed + stride * (
+                (age <= oldest) & (reach[jnp.minimum(age, oldest), regimes] > goal)
+            ), None
+
+        strides = 2 ** jnp.arange((oldest + 1).bit_length(), dtype=ages.dtype)
+        within = lax.scan(bisect, 0 * ages, strides, reverse=True)[0]
         beyond = oldest + jnp.ceil((reach[-1, regimes] - goal) / jnp.abs(self.log_stay[regimes, -1]))
         return jnp.maximum(jnp.where(within > oldest, beyond, within) - ages, 0)
 
