@@ -34,6 +34,7 @@ CASES = [
     (group, TRANSITIONS[(g + d) % 4], duration)
     for (g, group), (d, duration) in itertools.product(enumerate(GROUPS[:-1]), enumerate(DURATIONS))
 ] + [(GROUPS[-1], transition, None) for transition in TRANSITIONS]
+FEWER_CASES = CASES[::3]
 
 
 def build(group, transition, duration):
@@ -62,14 +63,17 @@ def sample(model, group):
     )
 
 
-def test_no_emission_is_left_out():
+def test_nothing_is_left_out():
+    assert [set(each) for each in zip(*FEWER_CASES, strict=True)] == [{*GROUPS}, {*TRANSITIONS}, {*DURATIONS}]
     assert {name for group in GROUPS for name in group} == set(EMISSIONS) - {"per_column"}
 
 
 @pytest.mark.parametrize(
     ("group", "transition", "duration"), CASES, ids=lambda x: x[0] if type(x) is tuple else x
 )
-def test_it_fits_forecasts_and_saves(group, transition, duration, tmp_path):
+def test_it_fits_forecasts_and_saves(group, transition, duration, tmp_path, full):
+    if not full and (group, transition, duration) not in FEWER_CASES:
+        pytest.skip("it runs with --full")
     model = build(group, transition, duration)
     series = sample(model, group)
     result = jxr.em(model, series, max_iter=4, tol=0)

@@ -89,6 +89,6 @@ def recovered(seed):
 
 @pytest.mark.slow
 def test_nine_samples_in_ten_are_recovered(full):
-    outcomes = np.array([recovered(seed) for seed in range(20 if full else 3)])
+    outcomes = np.array([recovered(seed) for seed in range(20 if full else 2)])
     print("regimes, networks, transitions:", outcomes.sum(axis=0), "all three:", outcomes.all(axis=1).sum())
     assert outcomes.all(axis=1).mean() >= 0.9

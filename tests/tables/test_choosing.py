@@ -90,7 +90,7 @@ def drawn_from(kind, seed):
 def test_the_generating_model_and_its_z_are_found(kind, full):
     with jax.enable_x64(True):
         frames = [drawn_from(kind, seed) for seed in range(10 if full else 1)]
-    fits = jxr.fit_many(frames, jxr.four_models(range(3, 6), z="auto"), progress=False)
+    fits = jxr.fit_many(frames, jxr.four_models(range(3, 6) if full else 4, z="auto"), progress=False)
     found = [(len(fit.edges) > 0, fit.spec.z) for fit in fits]
     print([(*each, fit.regimes) for each, fit in zip(found, fits, strict=True)])
     assert found.count((kind in ("multi", "gbn"), "z" if kind in ("sdo", "gbn") else None)) >= 0.9 * len(fits)
