@@ -6,6 +6,7 @@ import warnings
 import numpy as np
 import pandas as pd
 import typer
+from tqdm import trange
 
 import jaxregime as jxr
 
@@ -30,7 +31,7 @@ def main(
     """--gap is between neighbouring means, in units of the noise. With --degrees the noise is Student-t."""
     warnings.simplefilter("ignore")
     spec, results = (jxr.hsmm if durations else jxr.hmm)("unknown"), []
-    for number in range(sets):
+    for number in trange(sets, leave=False):
         true, began = 1 + number % MOST_REGIMES, time.perf_counter()
         values = simulated(first_seed + number, true, durations, gap, degrees)
         counts = jxr.posterior(values, spec, progress=False).draws["regime_count"]

@@ -74,6 +74,8 @@ def test_summaries_of_mixed_columns_with_gaps_are_right_and_are_saved(tmp_path):
     assert loaded.summary() == posterior.summary()
     pd.testing.assert_series_equal(loaded.segmentation, posterior.segmentation, check_freq=False)
     assert loaded.log_predictive(frame, draws=5).equals(posterior.log_predictive(frame, draws=5))
+    assert loaded.to_arviz().posterior["regime_count"].shape == (2, 200)
+    assert len(loaded.plot(frame).axes) == 3
 
 
 @slow
@@ -97,9 +99,11 @@ def test_durations_are_learned_with_the_number():
 
 
 @slow
-def test_the_truncation_grows_when_it_binds():
+def test_the_truncation_grows_when_it_binds_and_a_checkpoint_keeps_it(tmp_path):
     rng = np.random.default_rng(0)
     y = rng.normal(10 * np.repeat(np.tile(np.arange(14), 2), 21))
-    posterior = jxr.posterior(y, jxr.hmm("unknown"), **SHORT)
+    jxr.posterior(y, jxr.hmm("unknown"), checkpoint=tmp_path / "run", **SHORT | {"draws": 100})
+    posterior = jxr.posterior(y, jxr.hmm("unknown"), checkpoint=tmp_path / "run", **SHORT)
+    assert posterior.draws["regime_count"].shape == (2, 200)
     assert "up to 24 regimes" in posterior.sampler
     assert posterior.regime_count.idxmax() == 14
