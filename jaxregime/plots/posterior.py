@@ -17,6 +17,7 @@ def three_panels(
     index = probabilities.index
     time = index.to_timestamp() if isinstance(index, pd.PeriodIndex) else index
     time = time if time.dtype.kind in "iufM" else np.arange(len(index))
+    numbers = np.arange(probabilities.shape[1])
     figure = Figure(figsize=(11, 7), layout="constrained")
     duration, regime, observed = figure.subplots(3, sharex=True)
 
@@ -31,12 +32,12 @@ def three_panels(
     )
     regime.plot(
         time,
-        probabilities.to_numpy() @ probabilities.columns.to_numpy(),
+        probabilities.to_numpy() @ numbers,
         color=_ESTIMATE,
         lw=1,
         label="posterior mean",
     )
-    regime.set(ylabel="regime", yticks=probabilities.columns)
+    regime.set(ylabel="regime", yticks=numbers, yticklabels=probabilities.columns)
     if truth is not None:
         duration.plot(time, truth["remaining"], color=_TRUTH, lw=0.8, ls="--", label="truth")
         regime.step(time, truth["regime"], color=_TRUTH, lw=0.8, ls="--", where="mid", label="truth")
