@@ -129,6 +129,7 @@ def test_an_estimate_of_the_users_own_under_vmap_over_data_sets():
     np.testing.assert_allclose(draws.var(axis=1), 0.5, atol=0.03)
 
 
+@slow
 def test_the_proposal_adapts_in_warm_up_only_and_a_run_resumes():
     def sampler(draws):
         return MCMC(

@@ -179,6 +179,7 @@ def test_a_failed_member_does_not_stop_its_batch():
 
 
 @pytest.mark.parametrize("optimiser", [optax.adam(0.05), optax.lbfgs()], ids=["adam", "lbfgs"])
+@pytest.mark.slow
 def test_gradient_steps_reach_the_maximum_of_em(optimiser):
     model = stationary(random_gaussian(np.random.default_rng(3)))
     series = sample(model, 300)

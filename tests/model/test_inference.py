@@ -151,6 +151,7 @@ def padded_copy(model):
 
 @pytest.mark.parametrize("share", [0, 0.1])
 @pytest.mark.usefixtures("quick_compiles")
+@pytest.mark.slow
 def test_padding_changes_nothing(share):
     rng = np.random.default_rng(3)
     model = random_model(rng, "gbn", cardinalities=(2, 2, 2))

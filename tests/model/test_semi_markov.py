@@ -154,6 +154,7 @@ def long_spell(apart):
     return model, y, by_segments([20, 20], stats.norm.logpdf(y[:, None], [0, apart]))
 
 
+@slow
 def test_a_spell_of_400_rows_where_20_are_usual_needs_no_cap():
     model, y, truth = long_spell(30.0)
     series = jxr.make_series(model, y)

@@ -18,6 +18,7 @@ def test_all_543_graphs_on_four_nodes_are_equally_likely():
     assert stats.chisquare(counts).pvalue > 0.001
 
 
+@pytest.mark.slow
 def test_a_batch_of_samples_follows_the_papers_recipe():
     powers = np.repeat([0.6, 0.9], 30)
     batch = jax.device_get(jax.vmap(jxr.synthetic_sample)(jax.random.split(jax.random.key(0), 60), powers))

@@ -36,6 +36,7 @@ def collider_then_pair(rows=600):
     )
 
 
+@pytest.mark.slow
 def test_directions_and_differences_are_reported():
     fit = jxr.fit(collider_then_pair(), jxr.multi_hmm(2, initial=[1, 0]))
     assert fit.edges.iloc[:2].to_numpy().tolist() == [[0, "a", "c", True], [0, "b", "c", True]]

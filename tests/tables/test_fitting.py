@@ -75,6 +75,7 @@ def test_without_a_prior_a_collapsed_variance_is_an_error():
         jxr.fit(np.repeat([0.5, 9.5], 30), jxr.hmm(2), prior=None)
 
 
+@pytest.mark.slow
 def test_a_race_that_a_collapsing_start_wins_is_run_again_in_full(monkeypatch):
     def collapsing(groups, *given):
         ends = finish(groups, *given)
@@ -189,6 +190,7 @@ def test_a_lead_within_one_standard_error_does_not_win():
 
 
 @pytest.mark.parametrize("search", ["exact", "greedy"])
+@pytest.mark.slow
 def test_edge_rules_are_kept(search):
     rules = {"required": [("b", "c")], "forbidden": [("a", "b"), ("b", "a")], "max_parents": 1}
     for graph in jxr.fit(two_networks(), jxr.multi_hmm(2, search=search, **rules)).graphs:
@@ -218,6 +220,7 @@ def test_thirty_columns_with_gaps():
         jxr.fit(cells, jxr.gbn_hmm(2, z=0))
 
 
+@pytest.mark.slow
 def test_series_of_unequal_length_are_independent():
     parts = {"b": two_means(1, 150), "a": two_means(2, 1), "c": two_means(3, 120)}
     frame = pd.concat(parts, names=["id"]).reset_index("id").sample(frac=1, random_state=0)
