@@ -18,7 +18,7 @@ from tests.examples import two_normals
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("x64")]
 
-ROWS, FUTURE, RANKS = 64, 200, 20
+DATA_SETS, ROWS, FUTURE, RANKS = 200, 64, 200, 20
 PRIORS = {
     "means": ((2, 1), dist.Normal, 0.0, 2.0),
     "variances": ((2, 1), dist.LogNormal, 0.0, 1.0),
@@ -46,7 +46,7 @@ def label_free(values, regimes):
     return jnp.concatenate([*ordered, middle, switches], axis=-1)
 
 
-def assert_calibrated(sample, full, together=True):
+def assert_calibrated(sample, together=True):
     blank = template()
 
     def experiment(key):
@@ -57,7 +57,7 @@ def assert_calibrated(sample, full, together=True):
         true = jnp.append(label_free(parameters(truth), regimes[:ROWS]), left)
         return true, sample(keys[2], jxr.make_series(blank, whole.values[:ROWS]))
 
-    keys = jax.random.split(jax.random.key(0), 200 if full else 80)
+    keys = jax.random.split(jax.random.key(0), DATA_SETS)
     true, drawn = jax.device_get(
         jax.jit(jax.vmap(experiment))(keys) if together else jax.lax.map(experiment, keys)
     )
@@ -72,7 +72,7 @@ def assert_calibrated(sample, full, together=True):
     assert min(p_values) > 0.01 / len(p_values)
 
 
-def test_pmmh_on_a_users_model(full):
+def test_pmmh_on_a_users_model():
     blank = template()
 
     def sample(key, series):
@@ -81,13 +81,13 @@ def test_pmmh_on_a_users_model(full):
         mcmc.run(key, extra_fields=("paths",))
         return label_free(mcmc.get_samples(), mcmc.get_extra_fields()["paths"]["y"].regimes)
 
-    assert_calibrated(sample, full)
+    assert_calibrated(sample)
 
 
 @pytest.mark.parametrize(
     ("method", "warmup", "steps", "thinning"), [("pmmh", 500, 2, 45), ("nuts", 150, 1, 8)]
 )
-def test_the_default_samplers_from_their_own_starts(method, warmup, steps, thinning, full):
+def test_the_default_samplers_from_their_own_starts(method, warmup, steps, thinning):
     """`posterior` takes PMMH for this model, and NUTS for larger ones."""
     blank = template()
     fixed = {name: law(a, b) for name, (_, law, a, b) in PRIORS.items()}
@@ -104,4 +104,4 @@ def test_the_default_samplers_from_their_own_starts(method, warmup, steps, thinn
         draws = jax.tree.map(lambda x: x[warmup::thinning], draws)
         return jnp.column_stack([label_free(draws.parameters, draws.regimes), draws.remaining[:, -1]])
 
-    assert_calibrated(sample, full, together=method == "pmmh")  # vmapped NUTS waits for its deepest tree
+    assert_calibrated(sample, together=method == "pmmh")  # vmapped NUTS waits for its deepest tree
