@@ -31,8 +31,8 @@ def draw(seed, rows):
     return pd.DataFrame(drawn, columns=["y", "count", "x"])
 
 
-def test_intervals_cover_nine_times_in_ten(full):
-    samples = [draw(seed, 605) for seed in range(200 if full else 50)]
+def test_intervals_cover_nine_times_in_ten():
+    samples = [draw(seed, 605) for seed in range(200)]
     spec = jxr.hmm(2, lags=1, covariates="x", emission={"count": "poisson"})
     fits = jxr.fit_many([sample[:600] for sample in samples], spec, restarts=2)
     parameters, forecasts = [], []
@@ -49,8 +49,8 @@ def test_intervals_cover_nine_times_in_ten(full):
         )
     for covered in (np.mean(parameters, axis=0), np.mean(forecasts, axis=0)):
         print(f"{covered.mean():.3f}, from {covered.min():.3f} to {covered.max():.3f}")
-        np.testing.assert_allclose(covered, 0.9, atol=3.5 * 0.3 / len(samples) ** 0.5)
-        np.testing.assert_allclose(covered.mean(), 0.9, atol=0.03 * (200 / len(samples)) ** 0.5)
+        np.testing.assert_allclose(covered, 0.9, atol=3.5 * 0.3 / 200**0.5)
+        np.testing.assert_allclose(covered.mean(), 0.9, atol=0.03)
 
 
 def weakest_edge(slopes):
