@@ -91,11 +91,8 @@ def draw_gaps(key: PRNGKeyArray, series: Series, mean: Array, covariance: Array)
     return noise + fill_gaps(shifted, jnp.zeros_like(noise[:, 0]), mean, covariance)[0]
 
 
-def estimate_covariance(
-    residuals: Float[Array, "T C"], weight: Array, uncertainty: Array, prior: Prior
-) -> Array:
-    noise, total = jnp.diag(prior.noise_variance), weight.sum()
-    scatter = cross_sum(weight[:, None] * residuals, residuals) + uncertainty
+def estimate_covariance(scatter: Float[Array, "C C"], total: Float[Array, ""], prior: Prior) -> Array:
+    noise = jnp.diag(prior.noise_variance)
     covariance = ((scatter + scatter.T) / 2 + prior.variance * noise) / (total + prior.variance)
     return jnp.where(total > 0, covariance, noise)
 
@@ -157,7 +154,8 @@ class Gaussian(AbstractEmission):
             values, uncertainty = fill_gaps(series, *given)
             total = weight.sum()
             mean = safe_divide(cross_sum(weight[:, None], values)[0], total)
-            return mean, estimate_covariance(values - mean[None], weight, uncertainty, prior)
+            scatter = cross_sum(weight[:, None] * (values - mean[None]), values - mean[None])
+            return mean, estimate_covariance(scatter + uncertainty, total, prior)
 
         given = (weights.regimes.T, self.means, self.covariances)
         means, covariances = within_memory(jax.vmap(in_regime), given, cells_each=self._cells_each(series))

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from jaxregime.kernels.arithmetic import contract, cross_sum, row_max, row_sum, safe_divide, times_rows
+from jaxregime.kernels.arithmetic import contract, cross_sum, long_sum, row_max, row_sum, safe_divide, times_rows
 from jaxregime.kernels.execution import by_columns, in_turn_on_cpu, stored, within_memory
 from jaxregime.kernels.factors import factorise
 from jaxregime.parts.base import as_floats, optional_floats
@@ -147,23 +147,24 @@ class Regression(AbstractEmission):
         def in_regime(given: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array]:
             weight, slopes, intercept, covariance = given
             weight, total = weight * counted, jnp.sum(weight * counted)
-            residuals = by_columns(series.values - times_rows(design, slopes))
-            uncertainty = jnp.zeros_like(covariance)
+            residuals, uncertainty = series.values - times_rows(design, slopes), jnp.zeros_like(covariance)
             if self.width > 1:
                 unexplained = dataclasses.replace(series, values=residuals)
                 residuals, uncertainty = gaussian.fill_gaps(unexplained, weight, intercept, covariance)
-            centre, level = (
-                safe_divide(cross_sum(weight[:, None], x)[0], total) for x in (design, residuals)
-            )
-            centred, residuals = design - centre[None], residuals - level[None]
-            products = cross_sum(weight[:, None] * centred, jnp.hstack([centred, residuals]))
-            gram, moments = jnp.split(products, [len(centre)], axis=1)
-            ridge = 100 * jnp.finfo(gram.dtype).eps * (jnp.diagonal(gram) + total * centre**2)
+            blocks = (design.T, by_columns(residuals).T)
+            centre, level = means = [safe_divide(long_sum(weight[None] * x), total) for x in blocks]
+            centred = [x - mean[:, None] for x, mean in zip(blocks, means, strict=True)]
+            cells = stored(jnp.sqrt(weight)[None] * jnp.vstack(centred))
+            products, split = contract("it,jt->ij", cells, cells), len(centre)
+            gram, moments, scatter = products[:split, :split], products[:split, split:], products[split:, split:]
+            rounding = 100 * jnp.finfo(gram.dtype).eps
+            ridge = rounding * (jnp.diagonal(gram) + total * centre**2)
             change = in_turn_on_cpu(jnp.linalg.solve)(
                 gram + jnp.diag(jnp.where(ridge > 0, ridge, 1)), moments
             ).T
-            residuals = by_columns(residuals - times_rows(centred, change))
-            covariance = gaussian.estimate_covariance(residuals, weight, uncertainty, prior)
+            # What the change explains is taken away, which must not round to less than nothing.
+            scatter += rounding * jnp.diag(jnp.diagonal(scatter)) - contract("cf,fd->cd", change, moments)
+            covariance = gaussian.estimate_covariance(scatter + uncertainty, total, prior)
             return slopes + change, level - row_sum(change * centre[None]), covariance
 
         given = (stored(weights.regimes.T), self._slopes, self.intercepts, self.covariances)
