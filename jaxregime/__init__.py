@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from jaxregime.kernels.forward_backward import forward_backward
 from jaxregime.kernels.particles.bootstrap import BootstrapFilter
 from jaxregime.kernels.particles.discrete import DiscreteFilter
+from jaxregime.learn.batches import batched
 from jaxregime.learn.loop import Status, em
 from jaxregime.learn.starts import draw_start
 from jaxregime.model.forecasting import forecast
@@ -50,6 +51,7 @@ from jaxregime.parts.transitions import ConstantTransition, DrivenTransition
 from jaxregime.studies.backtest import backtest
 from jaxregime.studies.generator import synthetic_sample
 from jaxregime.studies.indicators import INDICATOR_CUTS, indicators, macd, rsi
+from jaxregime.tables.batch import BatchError
 from jaxregime.tables.evidence import bayes_factors
 from jaxregime.tables.fitting import fit, fit_many, from_parameters
 from jaxregime.tables.live import Live
@@ -67,6 +69,7 @@ if TYPE_CHECKING:
 __all__ = [
     "INDICATOR_CUTS",
     "AbstractFamily",
+    "BatchError",
     "BootstrapFilter",
     "Categorical",
     "ConstantTransition",
@@ -106,6 +109,7 @@ __all__ = [
     "ZeroInflatedGamma",
     "ages_bind",
     "backtest",
+    "batched",
     "bayes",
     "bayes_factors",
     "check_family",

@@ -9,6 +9,8 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
+from jaxregime.kernels.sharding import is_sharded
+
 # Up to this length, arithmetic written out term by term beats XLA's reductions and products.
 SHORT_AXIS = 8
 _MOST_WRITTEN_OUT = 32  # products for each row
@@ -101,7 +103,7 @@ def fold_sum(x: Array) -> Array:
 def long_sum(x: Float[Array, "*rest T"]) -> Float[Array, "*rest"]:
     """The sum over a long last axis. Adding slices first lets XLA fuse the terms instead of storing them."""
     length = x.shape[-1] // SHORT_AXIS
-    if length < SHORT_AXIS:
+    if length < SHORT_AXIS or is_sharded():
         return x.sum(axis=-1)
     folded = add_all([x[..., i * length : (i + 1) * length] for i in range(SHORT_AXIS)])
     return folded.sum(axis=-1) + x[..., SHORT_AXIS * length :].sum(axis=-1)

@@ -9,6 +9,8 @@ from jax import Array, lax
 from jax.custom_batching import custom_vmap
 from jax.experimental.xla_metadata import set_xla_metadata
 
+from jaxregime.kernels.sharding import is_sharded
+
 # Beyond this a step is one matrix product, and long enough that dispatching it costs little.
 MOST_UNROLLED_STATES = 64
 MOST_CELLS_AT_ONCE = 2**22
@@ -49,7 +51,9 @@ def single_kernel(loop: Callable[..., Any], start: Array, *arrays: Any, states: 
 
 def stored(x: Array) -> Array:
     """Have XLA keep an array. On a CPU it would rather work each entry out again wherever it is read."""
-    return set_xla_metadata(_flatten(x), inlineable="false").reshape(x.shape) if on_cpu() else x
+    if not on_cpu() or is_sharded():  # flattening would move rows between devices
+        return x
+    return set_xla_metadata(_flatten(x), inlineable="false").reshape(x.shape)
 
 
 @jax.jit

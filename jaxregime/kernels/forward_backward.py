@@ -11,6 +11,7 @@ from jaxregime.kernels import log_space, parallel, scaled
 from jaxregime.kernels.arithmetic import long_sum
 from jaxregime.kernels.chain import Chain, Filtered, Smoothed
 from jaxregime.kernels.execution import parallel_in_time, with_fallback
+from jaxregime.kernels.sharding import is_sharded, on_each_device
 
 
 @jax.custom_jvp
@@ -27,6 +28,14 @@ def _filter_derivative(primals: tuple[Chain], tangents: tuple[Chain]) -> tuple[F
 
 @jax.custom_jvp
 def run_smoother(chain: Chain) -> Smoothed:
+    if is_sharded():
+        by_row = chain.log_transition.ndim == 3 and chain.choices is None
+        return on_each_device(
+            run_smoother,
+            chain,
+            Chain._make([False, by_row, *[True] * 4]),
+            Smoothed._make([False, True, True, by_row]),
+        )
     if parallel_in_time(len(chain.log_initial)):
         return parallel.run_smoother(chain)
     return with_fallback(scaled.run_smoother, log_space.run_smoother)(chain)

@@ -1,21 +1,23 @@
-"""Many independent jobs: on a thread per CPU core, or stacked on an accelerator."""
+"""Many independent jobs: on a thread per CPU core, or stacked on each accelerator."""
 
-import operator
 import os
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
+from queue import SimpleQueue
 from typing import Any
 
 import jax
 import numpy as np
 from tqdm import tqdm
 
-from jaxregime.learn.devices import accelerator
+from jaxregime.kernels.execution import in_turn_on_cpu, on_cpu
+from jaxregime.learn.devices import accelerators
 
-_STACKED_BYTES = 2**26  # of input; the working arrays are some tens of times larger
-_MOST_STACKED = 1024
+# Of input; the working arrays are some tens of times larger.
+_BYTES_PER_DEVICE, _BYTES_PER_CORE = 2**27, 2**22
+_BLOCKS_PER_CORE = 8
 _QUIET_SECONDS = 5
 _CELLS_FOR_ACCELERATOR = 2**22  # per core; fewer are done before an accelerator has compiled
 
@@ -24,7 +26,7 @@ Advance = Callable[[int], object]  # told how many more jobs are done
 _compiled_ahead: set[tuple] = set()
 
 
-def _cores() -> int:
+def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
@@ -47,9 +49,11 @@ def compile_ahead(function: Any, *given: Any, **static: Any) -> None:
         threading.Thread(target=_with_these_settings(function.lower(*given, **static).compile)).start()
 
 
-def _on_threads(function: Callable[..., Any], jobs: Sequence[tuple], advance: Advance) -> list[Any]:
+def _on_threads(
+    function: Callable[..., Any], jobs: Sequence[tuple], advance: Advance, threads: int = 0
+) -> list[Any]:
     run = _with_these_settings(lambda job: jax.device_get(function(*job)))
-    pool = ThreadPoolExecutor(_cores())
+    pool = ThreadPoolExecutor(threads or cores())
     try:
         futures = [pool.submit(run, job) for job in jobs]
         for future in futures:
@@ -62,22 +66,66 @@ def _on_threads(function: Callable[..., Any], jobs: Sequence[tuple], advance: Ad
         pool.shutdown(wait=False, cancel_futures=True)
 
 
-def _stacked(function: Callable[..., Any], jobs: Sequence[tuple], advance: Advance) -> list[Any]:
-    alike, by_number = defaultdict(list), {}
+def _in_blocks(function: Callable[..., Any], batch: tuple, devices: list[Any], advance: Advance) -> Any:
+    """Apply a function of stacked members to a block at a time on each device or, with none, on each core."""
+    batch = jax.tree.map(np.asarray, batch)
+    if len(counts := {leaf.shape[:1] for leaf in jax.tree.leaves(batch)}) != 1 or min(counts) <= (0,):
+        raise ValueError(f"Every array needs the members along its first axis; got the lengths {counts}.")
+    [(count,)], size = counts, sum(leaf[:1].nbytes for leaf in jax.tree.leaves(batch))
+    # A core takes several blocks, so that a slow one does not leave the others idle.
+    share = -(-count // (len(devices) or _BLOCKS_PER_CORE * cores()))
+    most_bytes = _BYTES_PER_DEVICE if devices else _BYTES_PER_CORE
+    block = min(1 << (share - 1).bit_length(), max(most_bytes // max(size, 1), 1))
+    idle: SimpleQueue[Any] = SimpleQueue()
+    for device in devices or [jax.default_device.value] * cores():
+        idle.put(device)
+
+    def run(first: int) -> Any:
+        members, device = np.resize(np.arange(first, min(first + block, count)), block), idle.get()
+        try:  # a last block is filled up, so that it does not compile again
+            with jax.default_device(device):
+                return jax.device_get(function(*jax.tree.map(lambda x: x[members], batch)))
+        finally:
+            idle.put(device)
+
+    jobs = [(first,) for first in range(0, count, block)]
+    results = _on_threads(run, jobs, lambda blocks: advance(blocks * block), idle.qsize())
+    return jax.tree.map(lambda *x: np.concatenate(x)[:count], *results)
+
+
+def batched(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Like `jit(vmap(function))`, on all cores or all accelerators, in blocks that bound the memory.
+
+    Every array among the arguments has the members along its first axis. The results are NumPy arrays. On
+    a CPU each member stops when it is done, and does not wait for the others.
+    """
+    compiled = jax.jit(lambda *batch: jax.vmap(in_turn_on_cpu(function))(*batch))
+    return lambda *batch: _in_blocks(compiled, batch, [] if on_cpu() else accelerators(), lambda _: None)
+
+
+def _stacked(
+    function: Callable[..., Any], jobs: Sequence[tuple], devices: list[Any], advance: Advance
+) -> list[Any]:
+    alike: dict[tuple, dict[int, list]] = defaultdict(dict)
+    by_number: dict[int, Any] = {}
     for number, job in enumerate(jobs):
         leaves, structure = jax.tree.flatten(job)
-        alike[structure, tuple(map(np.shape, leaves))].append(number)
-    for numbers in alike.values():
-        size = sum(np.asarray(leaf).nbytes for leaf in jax.tree.leaves(jobs[numbers[0]]))
-        block = min(1 << (len(numbers) - 1).bit_length(), _MOST_STACKED, max(_STACKED_BYTES // size, 1))
-        for start in range(0, len(numbers), block):
-            wanted = numbers[start : start + block]
-            members = [jobs[number] for number in np.resize(wanted, block)]  # a full block does not recompile
-            results = jax.device_get(jax.vmap(function)(*jax.tree.map(lambda *x: np.stack(x), *members)))
-            for position, number in enumerate(wanted):
-                by_number[number] = jax.tree.map(operator.itemgetter(position), results)
-            advance(len(wanted))
+        alike[structure, tuple(map(np.shape, leaves))][number] = leaves
+    for (structure, _), members in alike.items():
+        numbers, size = list(members), sum(np.asarray(leaf).nbytes for leaf in next(iter(members.values())))
+        at_once = len(devices) * max(_BYTES_PER_DEVICE // size, 1)
+        for own in (numbers[first : first + at_once] for first in range(0, len(numbers), at_once)):
+            batch = jax.tree.unflatten(structure, map(np.stack, zip(*(members[n] for n in own), strict=True)))
+            results, shape = jax.tree.flatten(_in_blocks(jax.vmap(function), batch, devices, advance))
+            by_number |= {n: jax.tree.unflatten(shape, [x[at] for x in results]) for at, n in enumerate(own)}
     return [by_number[number] for number in range(len(jobs))]
+
+
+def progress_bar(title: str | None, total: int, unit: str = "fit") -> tqdm:
+    """It shows on standard error if it has a title, and the work is long."""
+    return tqdm(
+        desc=title, total=total, disable=not title, leave=False, delay=_QUIET_SECONDS, miniters=0, unit=unit
+    )
 
 
 def run_all(
@@ -87,17 +135,10 @@ def run_all(
 
     `cells` is the rows times states of all the jobs, for work that is parallel in time.
     """
-    device = accelerator() if cells > _CELLS_FOR_ACCELERATOR * min(_cores(), len(jobs)) else None
-    with tqdm(
-        desc=progress,
-        total=len(jobs),
-        disable=not progress,
-        leave=False,
-        delay=_QUIET_SECONDS,
-        miniters=0,
-        unit="fit",
-    ) as bar:
-        if device is None:
-            return _on_threads(function, jobs, bar.update)
-        with jax.default_device(device):
-            return _stacked(function, jobs, bar.update)
+    devices = accelerators() if cells > _CELLS_FOR_ACCELERATOR * min(cores(), len(jobs)) else []
+    with progress_bar(progress, len(jobs)) as bar:
+        return (
+            _stacked(function, jobs, devices, bar.update)
+            if devices
+            else _on_threads(function, jobs, bar.update)
+        )

@@ -12,27 +12,30 @@ import jax
 
 from jaxregime.kernels.execution import on_cpu
 
-_set_aside: ContextVar[Any] = ContextVar("accelerator", default=None)
+_set_aside: ContextVar[Any] = ContextVar("accelerators", default=())
 
 
-def default_device() -> Any:
+def _default_device() -> Any:
     chosen = jax.default_device.value
     return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
 
 
-def accelerator() -> Any:
-    """The caller's default device, unless that is a CPU."""
-    return _set_aside.get() if on_cpu() else default_device()
+def accelerators() -> list[Any]:
+    """The one that the caller has made the default, or else all of this process's."""
+    if on_cpu():
+        return list(_set_aside.get())
+    chosen = jax.default_device.value
+    return [chosen] if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)
 
 
 def _host() -> Any:
     platforms = jax.config.values["jax_platforms"]
-    return jax.local_devices(backend="cpu")[0] if not platforms or "cpu" in platforms else default_device()
+    return jax.local_devices(backend="cpu")[0] if not platforms or "cpu" in platforms else _default_device()
 
 
 @contextlib.contextmanager
 def on_host() -> Iterator[None]:
-    token = _set_aside.set(accelerator())
+    token = _set_aside.set(accelerators())
     try:
         with jax.enable_x64(True), contextlib.nullcontext() if on_cpu() else jax.default_device(_host()):
             yield

@@ -12,6 +12,7 @@ import numpy as np
 from jaxregime.kernels.execution import QUICK_TO_COMPILE
 from jaxregime.learn.batches import compile_ahead, run_all
 from jaxregime.learn.loop import MAX_ITER, ROUGH_TOLERANCE, Climb, Status, climb
+from jaxregime.learn.processes import with_series_shared
 from jaxregime.learn.starts import WARM_UP, forbids_moves, rough_start, warm_up
 from jaxregime.learn.steps import Optimiser
 from jaxregime.model.ages import first_ages, more_ages
@@ -32,6 +33,7 @@ class Settings(NamedTuple):
     tol: float
     seed: int
     progress: bool
+    distributed: bool = False  # whether all processes share each climb, by series
 
 
 class Problem(NamedTuple):
@@ -73,11 +75,10 @@ def _climb(
 
 def _climb_all(groups: Sequence[Sequence[_Job]], settings: Settings, title: str | None) -> list[list[Climb]]:
     jobs = list(itertools.chain(*groups))
+    run_each = with_series_shared if settings.distributed else partial(_fit_all, title=title)
     ends = {
-        ages: _fit_all(
-            partial(_climb, settings=settings, ages=ages),
-            [job[:2] for job in jobs if job.ages == ages],
-            title,
+        ages: run_each(
+            partial(_climb, settings=settings, ages=ages), [job[:2] for job in jobs if job.ages == ages]
         )
         for ages in sorted({job.ages for job in jobs})
     }
@@ -135,7 +136,8 @@ def _finish(groups: list[list[_Job]], settings: Settings, title: str | None) -> 
 def climb_from_starts(problems: Sequence[Problem], settings: Settings, title: str) -> list[list[Climb]]:
     """Each problem's result from each start."""
     bar = title if settings.progress else None
-    if problems and problems[0].blank.duration is None:  # the blank has the starts' shapes, and their ages
+    # The blank has the starts' shapes, and their ages.
+    if problems and problems[0].blank.duration is None and not settings.distributed:
         _climb(*problems[0][:2], settings=settings, ages=2, run=partial(compile_ahead, climb))
     groups = _rough_starts(problems, settings, bar)
     cold = [

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxregime.learn.restarts import Problem
+from jaxregime.model.regime_model import RegimeModel
 from jaxregime.tables.columns import CategoricalColumn, Column
 from jaxregime.tables.families import NORMAL
 from jaxregime.tables.rows import Rows, show
@@ -86,7 +87,20 @@ def _labels(specs: Sequence[Spec]) -> list[str]:
     return labels
 
 
-def list_candidates(rows: Rows, specs: Sequence[Spec], sequence: Hashable | None) -> list[Candidate]:
+class Blanks(dict[str, RegimeModel]):
+    """Blank models for a batch. Most data sets share theirs, which takes longer to build than to fit."""
+
+    def get_for(self, spec: Spec, schema: Schema, regimes: int, rows: int, many_series: bool) -> RegimeModel:
+        kinds = [(c.name, c.family, len(getattr(c, "levels", ()))) for c in schema.columns]
+        units, length = schema if spec.fixed else None, rows * (spec.duration == "table")
+        if (key := repr((spec, kinds, units, regimes, length, many_series))) not in self:
+            self[key] = blank_model(spec, schema, regimes, rows=rows, many_series=many_series)
+        return self[key]
+
+
+def list_candidates(
+    rows: Rows, specs: Sequence[Spec], sequence: Hashable | None, blanks: Blanks | None = None
+) -> list[Candidate]:
     """Spec by spec, with the fewest regimes first."""
     count, many_series = len(rows.first), rows.first.sum() > 1
     if (fewest := min(spec.regimes[0] for spec in specs)) > count:
@@ -96,11 +110,11 @@ def list_candidates(rows: Rows, specs: Sequence[Spec], sequence: Hashable | None
     offered = list({repr(pair[0]): pair for pair in pairs}.values())  # by text, since options may be arrays
     check_comparable(offered)
 
-    candidates = []
+    candidates, blanks = [], Blanks() if blanks is None else blanks
     for label, (spec, schema) in zip(_labels([spec for spec, _ in offered]), offered, strict=True):
         series = None
         for regimes in filter(lambda regimes: regimes <= count, spec.regimes):
-            blank = blank_model(spec, schema, regimes, rows=count, many_series=many_series)
+            blank = blanks.get_for(spec, schema, regimes, count, many_series)
             series = series or schema.encode(rows, blank)
             if series.unscored is not None and not (series.valid & ~series.unscored.any(axis=1)).any():
                 raise ValueError("No row has all of its lags and regressors, so there is nothing to fit.")

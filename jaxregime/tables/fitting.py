@@ -1,7 +1,7 @@
 """From a user's data and a spec to a `Fit`."""
 
 import dataclasses
-import functools
+import os
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, Literal
 
@@ -9,95 +9,27 @@ import jax
 import numpy as np
 import pandas as pd
 
-from jaxregime.kernels.execution import QUICK_TO_COMPILE
-from jaxregime.learn.batches import run_all
 from jaxregime.learn.devices import on_host
-from jaxregime.learn.loop import MAX_ITER, TOLERANCE, Status
-from jaxregime.learn.ordering import regime_order
-from jaxregime.learn.restarts import Settings, best_start
-from jaxregime.learn.selection import FOLDS, scored_rows
+from jaxregime.learn.loop import MAX_ITER, TOLERANCE
+from jaxregime.learn.restarts import Settings
+from jaxregime.learn.selection import FOLDS
 from jaxregime.learn.steps import Optimiser
-from jaxregime.model import markov
-from jaxregime.model.inference import smooth_regimes
-from jaxregime.model.regime_model import RegimeModel
 from jaxregime.parts.prior import DEFAULT_PRIOR, NO_PRIOR, Prior
-from jaxregime.parts.series import Series
-from jaxregime.tables.candidates import Candidate, list_candidates
-from jaxregime.tables.choosing import Choice, Criterion, choose_and_fit
+from jaxregime.tables.batch import all_fits, check_same_call, run_batch
+from jaxregime.tables.candidates import Blanks, Candidate, list_candidates
+from jaxregime.tables.choosing import Criterion, choose_and_fit
 from jaxregime.tables.estimates import free_cells
+from jaxregime.tables.finishing import finish, given_fit
 from jaxregime.tables.given import GRAPHS, by_parameter
 from jaxregime.tables.result import Fit
 from jaxregime.tables.rows import Data, arrange, naming
+from jaxregime.tables.saving import digest
 from jaxregime.tables.specs import Spec, as_list, check_count
 from jaxregime.tables.starting import Start, starting_from, with_given
 
 RESTARTS = 8
-_MOST_CELLS_IN_LOGS = 2**16
 _MOST_STARTS_HELD = 8192  # each keeps a model and a trace until its data set is done
-
-
-@functools.partial(jax.jit, compiler_options=QUICK_TO_COMPILE)
-def _review_in_logs(model: RegimeModel, series: Series) -> tuple[jax.Array, jax.Array]:
-    result = markov.smooth_regimes(model, series, in_logs=True)
-    return result.log_likelihood, result.smoothed
-
-
-def _review(model: RegimeModel, series: Series) -> tuple[jax.Array, jax.Array]:
-    if model.duration is None and len(series.valid) * model.emission.states**2 <= _MOST_CELLS_IN_LOGS:
-        return _review_in_logs(model, series)
-    result = smooth_regimes(model, series)
-    return result.log_likelihood, result.smoothed
-
-
-def _as_fit(
-    candidate: Candidate,
-    model: RegimeModel,
-    prior: Prior | None,
-    trace: np.ndarray,
-    starts: dict[str, Any],
-    scores: pd.DataFrame | None,
-) -> Fit:
-    _, spec, schema, problem = candidate
-    [(log_likelihood, smoothed)] = run_all(_review, [(model, problem.series)])
-    smoothed = smoothed[:, : problem.regimes]
-    named_by_user = spec.names_regimes or problem.is_start
-    order = np.arange(problem.regimes) if named_by_user else regime_order(problem.series, smoothed)
-    return Fit(
-        spec=spec,
-        schema=schema,
-        prior=prior,
-        parameters=model.select(order),
-        log_likelihood=float(log_likelihood),
-        occupancy=smoothed.sum(axis=0)[order],
-        trace=trace,
-        starts=pd.DataFrame(starts, pd.Index(np.arange(len(starts["chosen"])), name="start")),
-        selection=scores,
-        scored_rows=int(scored_rows(problem.series).sum()),
-    )
-
-
-def _finish(prior: Prior | None, choice: Choice) -> Fit:
-    (_, spec, schema, _), climbs, scores = choice
-    winner = best_start(climbs)
-    best = climbs[winner]
-    if best.status == Status.FAILED:
-        cause = "a regime's variance collapsed, so the likelihood has no maximum. "
-        cause += "Use the default prior or fewer regimes"
-        if prior is not None or not schema.continuous:
-            cause = "the objective stopped being finite. With an optimiser, lower its learning rate"
-        if not np.isfinite(best.trace[0]) and (spec.names_regimes or spec.fixed):
-            cause = "the data are impossible under known=, allowed=, initial= or fixed="
-        raise ValueError(f"Every start failed: {cause}.")
-    starts = {
-        "first_objective": [float(end.trace[0]) for end in climbs],
-        "objective": [float(end.objective) for end in climbs],
-        "iterations": [int(end.iterations) for end in climbs],
-        "status": [Status(int(end.status)).name.lower() for end in climbs],
-        "chosen": np.arange(len(climbs)) == winner,
-    }
-    return _as_fit(
-        choice.candidate, best.model, prior, np.array(best.trace[: best.iterations + 1]), starts, scores
-    )
+_MOST_CELLS_HELD = 2**27  # of results by row
 
 
 def _optimiser(method: Any) -> Optimiser | None:
@@ -126,13 +58,6 @@ def _only(candidates: list[Candidate]) -> Candidate:
     return candidates[0]
 
 
-def given_fit(candidate: Candidate, model: RegimeModel) -> Fit:
-    candidate = candidate._replace(problem=candidate.problem._replace(is_start=True))
-    starts = {"objective": np.zeros(0), "status": [], "chosen": np.zeros(0, bool)}
-    result = _as_fit(candidate, model, None, np.zeros(1), starts, None)
-    return dataclasses.replace(result, trace=np.array([result.log_likelihood]))
-
-
 def from_parameters(
     data: Data, spec: Spec, params: Mapping[str, Any], *, sequence: Hashable | None = None
 ) -> Fit:
@@ -151,8 +76,8 @@ def from_parameters(
         return given_fit(candidate, model)
 
 
-def fit_many(
-    datasets: Iterable[Data],
+def _fit_each(
+    datasets: list[Data],
     spec: Spec | Sequence[Spec],
     *,
     sequence: Hashable | None = None,
@@ -165,10 +90,11 @@ def fit_many(
     tol: float = TOLERANCE,
     seed: int = 0,
     progress: bool = True,
+    checkpoint: str | os.PathLike[str] | None = None,
+    distributed: bool = False,
+    by_series: bool,
 ) -> list[Fit]:
-    """What `fit` would give for each data set, computed as one batch."""
-    if isinstance(datasets, pd.DataFrame | pd.Series | Mapping):
-        raise TypeError(f"fit_many takes a list of data sets; got one {type(datasets).__name__}.")
+    """`by_series` says what processes share out: the series of a data set, or else the data sets."""
     specs = as_list(spec) if start is None else [_one_model(spec, start)]
     if not isinstance(prior, Prior | None):
         raise TypeError(f"prior must be a jaxregime.Prior or None; got {prior!r}.")
@@ -184,29 +110,70 @@ def fit_many(
         tol=float(tol),
         seed=check_count("seed", seed, least=0, most=2**63 - 1),
         progress=progress,
+        distributed=distributed and by_series,
     )
-    datasets, prepared = list(datasets), []
-    fits: list[Fit] = []
-    names = [f"Data set {number}" if len(datasets) > 1 else None for number in range(len(datasets))]
+    if (is_shared := distributed or checkpoint is not None) and settings.optimiser is not None:
+        raise ValueError("checkpoint= and distributed= go with method='em'.")
     with on_host():
+        prepared, blanks = [], Blanks()
         for number, data in enumerate(datasets):
-            with naming(names[number]):
+            with naming(f"Data set {number}" if len(datasets) > 1 else None):
                 rows = arrange(data, sequence)
-                offered = list_candidates(rows, specs, sequence)
+                if settings.distributed and len(rows.ends) == 1:
+                    raise ValueError("distributed=True shares out several series. Name them with sequence=.")
+                offered = list_candidates(rows, specs, sequence, blanks)
                 prepared.append(
                     offered if start is None else [starting_from(start, _only(offered), rows, settings)]
                 )
-        for block in _blocks(prepared, restarts):
-            for choice in choose_and_fit(block, settings, criterion):
-                with naming(names[len(fits)]):
-                    fits.append(_finish(prior, choice))
-    return fits
+
+        options = (prior, criterion, settings._replace(progress=False, distributed=False))
+        keys = [_key(candidates, options) if is_shared else "" for candidates in prepared]
+        if distributed:
+            check_same_call(keys)
+
+        def work(numbers: list[int]) -> list[Fit | str]:
+            return finish(choose_and_fit([prepared[n] for n in numbers], settings, criterion), prior)
+
+        most, spread = _most_at_once(prepared, restarts), distributed and not by_series
+        return all_fits(run_batch(work, keys, most, checkpoint=checkpoint, spread=spread, progress=progress))
 
 
-def _blocks(datasets: list[list[Candidate]], restarts: int) -> list[list[list[Candidate]]]:
+def _key(candidates: list[Candidate], options: tuple) -> str:
+    """From everything that settles a data set's fit."""
+    return digest(options, [(each.spec, each.schema, jax.tree.leaves(each.problem)) for each in candidates])
+
+
+def _most_at_once(datasets: list[list[Candidate]], restarts: int) -> int:
     most = max(map(len, datasets), default=1)
-    size = max(_MOST_STARTS_HELD // (restarts * (most * FOLDS if most > 1 else 1)), 1)
-    return [datasets[first : first + size] for first in range(0, len(datasets), size)]
+    cells = max((len(each.problem.series.valid) * each.problem.regimes for *_, each in datasets), default=1)
+    folds = most * FOLDS if most > 1 else 1
+    return max(min(_MOST_STARTS_HELD // (restarts * folds), _MOST_CELLS_HELD // (cells * folds)), 1)
+
+
+def fit_many(
+    datasets: Iterable[Data],
+    spec: Spec | Sequence[Spec],
+    *,
+    checkpoint: str | os.PathLike[str] | None = None,
+    distributed: bool = False,
+    **options: Any,
+) -> list[Fit]:
+    """What `fit` would give for each data set, computed as one batch.
+
+    If some have no fit, the rest are still finished, and the `BatchError` holds them.
+
+    Args:
+        datasets: each a DataFrame, a Series or an array.
+        spec: as for `fit`.
+        checkpoint: a folder that keeps finished fits. A later call takes those that it needs from there.
+        distributed: whether the processes of `jax.distributed` share out the data sets. Each gets all fits.
+        options: those of `fit`.
+    """
+    if isinstance(datasets, pd.DataFrame | pd.Series | Mapping):
+        raise TypeError(f"fit_many takes a list of data sets; got one {type(datasets).__name__}.")
+    return _fit_each(
+        list(datasets), spec, checkpoint=checkpoint, distributed=distributed, by_series=False, **options
+    )
 
 
 def fit(
@@ -223,6 +190,7 @@ def fit(
     tol: float = TOLERANCE,
     seed: int = 0,
     progress: bool = True,
+    distributed: bool = False,
 ) -> Fit:
     """Fit a model.
 
@@ -239,8 +207,9 @@ def fit(
         tol: a start has converged when an iteration gains at most this per row. Zero never stops early.
         seed: for the starts.
         progress: whether long work shows a bar on standard error.
+        distributed: whether the processes of `jax.distributed` share out the series that `sequence` names.
     """
-    return fit_many(
+    return _fit_each(
         [data],
         spec,
         sequence=sequence,
@@ -253,4 +222,6 @@ def fit(
         tol=tol,
         seed=seed,
         progress=progress,
+        distributed=distributed,
+        by_series=True,
     )[0]

@@ -2,15 +2,15 @@
 
 import dataclasses
 import datetime
+import hashlib
 import inspect
 import json
 import os
-import uuid
 import zipfile
 import zlib
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, BinaryIO, TypeVar
 
 import jax
 import numpy as np
@@ -24,6 +24,7 @@ from jaxregime.parts.emissions.from_numpyro import descendants
 from jaxregime.parts.pooling import Pool
 from jaxregime.parts.prior import Prior
 from jaxregime.tables.columns import CategoricalColumn, ContinuousColumn
+from jaxregime.tables.files import replacing
 from jaxregime.tables.history import History
 from jaxregime.tables.schema import Schema
 from jaxregime.tables.specs import Spec
@@ -224,47 +225,57 @@ def _migrate(described: Any, version: int, arrays: dict[str, np.ndarray]) -> Any
     return described
 
 
-def write(path: str | os.PathLike[str], contents: Mapping[str, Any]) -> None:
+def _entries(contents: Mapping[str, Any]) -> dict[str, Any]:
     arrays: dict[str, Any] = {}
     described = {name: _describe(value, name, arrays) for name, value in contents.items()}
     header = json.dumps({"format": "jaxregime", "version": FORMAT_VERSION, "contents": described})
-    target = Path(path).resolve()
-    partial = target.with_name(f".{target.name}.{uuid.uuid4().hex}.partial")
+    return {"header": np.frombuffer(header.encode(), np.uint8), **arrays}
+
+
+def digest(*contents: Any) -> str:
+    """The same in any process for the same contents."""
+    found = hashlib.sha256()
+    for array in _entries({"contents": contents}).values():
+        found.update(f"{array.dtype}{array.shape}".encode() + array.tobytes())
+    return found.hexdigest()
+
+
+def dump(contents: Mapping[str, Any], file: BinaryIO) -> None:
+    np.savez_compressed(file, **_entries(contents))
+
+
+def write(path: str | os.PathLike[str], contents: Mapping[str, Any]) -> None:
+    with replacing(path) as file:
+        dump(contents, file)
+
+
+def parse(file: BinaryIO, build: Callable[..., Loaded], source: object) -> Loaded:
     try:
-        with partial.open("wb") as file:
-            np.savez_compressed(file, header=np.frombuffer(header.encode(), np.uint8), **arrays)
-            file.flush()
-            os.fsync(file.fileno())
-        if target.exists():
-            partial.chmod(target.stat().st_mode)
-        partial.replace(target)
-    finally:
-        partial.unlink(missing_ok=True)
+        with np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
+            if archive.zip is None or archive.zip.testzip() is not None:
+                raise zipfile.BadZipFile
+            header = json.loads(archive["header"].tobytes())
+            if (version := header["version"]) <= FORMAT_VERSION:
+                arrays = dict(archive)
+                contents = _migrate(header["contents"], version, arrays)
+                return build(**{name: _rebuild(value, arrays) for name, value in contents.items()})
+    except (
+        zipfile.BadZipFile,
+        zlib.error,
+        EOFError,
+        OSError,
+        RuntimeError,
+        KeyError,
+        TypeError,
+        ValueError,
+    ) as error:
+        raise ValueError(f"{source} is damaged, or is not a model that jaxregime saved.") from error
+    raise ValueError(
+        f"{source} has format version {version}, from a newer jaxregime; "
+        f"this one reads up to {FORMAT_VERSION}. Upgrade to open it."
+    )
 
 
 def read(path: str | os.PathLike[str], build: Callable[..., Loaded]) -> Loaded:
     with Path(path).open("rb") as file:
-        try:
-            with np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-                if archive.zip is None or archive.zip.testzip() is not None:
-                    raise zipfile.BadZipFile
-                header = json.loads(archive["header"].tobytes())
-                if (version := header["version"]) <= FORMAT_VERSION:
-                    arrays = dict(archive)
-                    contents = _migrate(header["contents"], version, arrays)
-                    return build(**{name: _rebuild(value, arrays) for name, value in contents.items()})
-        except (
-            zipfile.BadZipFile,
-            zlib.error,
-            EOFError,
-            OSError,
-            RuntimeError,
-            KeyError,
-            TypeError,
-            ValueError,
-        ) as error:
-            raise ValueError(f"{path} is damaged, or is not a model that jaxregime saved.") from error
-    raise ValueError(
-        f"{path} has format version {version}, from a newer jaxregime; "
-        f"this one reads up to {FORMAT_VERSION}. Upgrade to open it."
-    )
+        return parse(file, build, path)

@@ -15,7 +15,7 @@ from jaxregime.model.regime_model import RegimeModel
 from jaxregime.parts.series import Series
 from jaxregime.tables import draws
 from jaxregime.tables.candidates import Candidate, list_candidates
-from jaxregime.tables.fitting import given_fit
+from jaxregime.tables.finishing import given_fit
 from jaxregime.tables.posterior import Posterior
 from jaxregime.tables.result import Fit
 from jaxregime.tables.rows import Rows

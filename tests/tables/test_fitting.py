@@ -237,7 +237,7 @@ def test_fit_many_gives_the_separate_fits(monkeypatch, stacked):
     frames = [two_means(seed, rows) for seed, rows in enumerate([100, 300, 40])]
     alone = [jxr.fit(frame, jxr.hmm(2), restarts=3) for frame in frames]
     if stacked:
-        monkeypatch.setattr(batches, "accelerator", lambda: jax.devices()[0])
+        monkeypatch.setattr(batches, "accelerators", lambda: jax.devices()[:1] * 2)
         monkeypatch.setattr(batches, "_CELLS_FOR_ACCELERATOR", 0)
     monkeypatch.setattr(fitting, "_MOST_STARTS_HELD", 6)
     for fit, expected in zip(jxr.fit_many(frames, jxr.hmm(2), restarts=3), alone, strict=True):

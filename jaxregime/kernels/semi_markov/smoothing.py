@@ -14,6 +14,7 @@ from jaxregime.kernels.execution import with_fallback
 from jaxregime.kernels.semi_markov import forward
 from jaxregime.kernels.semi_markov.forward import LOGS, SCALED, Arithmetic, Block, Summary
 from jaxregime.kernels.semi_markov.spells import Moves, Rows, Spells
+from jaxregime.kernels.sharding import is_sharded, on_each_device
 
 
 class Expected(NamedTuple):
@@ -97,7 +98,15 @@ def _smooth(arithmetic: Arithmetic, spells: Spells) -> Expected:
 
 
 run_filter: Callable[[Spells], Summary] = in_either_arithmetic(_filter)
-run_smoother: Callable[[Spells], Expected] = in_either_arithmetic(_smooth)
+_run_smoother: Callable[[Spells], Expected] = in_either_arithmetic(_smooth)
+
+
+def run_smoother(spells: Spells) -> Expected:
+    # Tables for each row are picked by the row's number among all devices, so each device runs them all.
+    if not is_sharded() or len(spells.log_moves.stay) >= len(spells.valid):
+        return _run_smoother(spells)
+    result_by_row = Expected._make([Summary._make([True, True, False, False]), True, False, False, True])
+    return on_each_device(_run_smoother, spells, Spells._make([False, False, *[True] * 5]), result_by_row)
 
 
 @jax.custom_jvp

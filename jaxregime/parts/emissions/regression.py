@@ -10,7 +10,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from jaxregime.kernels.arithmetic import contract, cross_sum, long_sum, row_max, row_sum, safe_divide, times_rows
+from jaxregime.kernels.arithmetic import (
+    contract,
+    cross_sum,
+    long_sum,
+    row_max,
+    row_sum,
+    safe_divide,
+    times_rows,
+)
 from jaxregime.kernels.execution import by_columns, in_turn_on_cpu, stored, within_memory
 from jaxregime.kernels.factors import factorise
 from jaxregime.parts.base import as_floats, optional_floats
@@ -156,7 +164,11 @@ class Regression(AbstractEmission):
             centred = [x - mean[:, None] for x, mean in zip(blocks, means, strict=True)]
             cells = stored(jnp.sqrt(weight)[None] * jnp.vstack(centred))
             products, split = contract("it,jt->ij", cells, cells), len(centre)
-            gram, moments, scatter = products[:split, :split], products[:split, split:], products[split:, split:]
+            gram, moments, scatter = (
+                products[:split, :split],
+                products[:split, split:],
+                products[split:, split:],
+            )
             rounding = 100 * jnp.finfo(gram.dtype).eps
             ridge = rounding * (jnp.diagonal(gram) + total * centre**2)
             change = in_turn_on_cpu(jnp.linalg.solve)(
