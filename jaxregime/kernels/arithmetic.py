@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
+from jaxregime.kernels.execution import stored
 from jaxregime.kernels.sharding import is_sharded
 
 # Up to this length, arithmetic written out term by term beats XLA's reductions and products.
@@ -106,7 +107,7 @@ def long_sum(x: Float[Array, "*rest T"]) -> Float[Array, "*rest"]:
     if length < SHORT_AXIS or is_sharded():
         return x.sum(axis=-1)
     folded = add_all([x[..., i * length : (i + 1) * length] for i in range(SHORT_AXIS)])
-    return folded.sum(axis=-1) + x[..., SHORT_AXIS * length :].sum(axis=-1)
+    return stored(folded).sum(axis=-1) + x[..., SHORT_AXIS * length :].sum(axis=-1)
 
 
 def cross_sum(left: Float[Array, "T I"], right: Float[Array, "T J"]) -> Float[Array, "I J"]:

@@ -8,13 +8,17 @@ the exact message at its edges.
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxregime.kernels.arithmetic import SHORT_AXIS, add_all, add_at, contract
+from jaxregime.kernels.arithmetic import SHORT_AXIS, add_all, add_at, contract, normalise, row_sum
 from jaxregime.kernels.chain import pick, pick_rows
 from jaxregime.kernels.execution import MOST_UNROLLED_STATES, single_kernel
+
+_SHORTEST_HEAD, _LONGEST_HEAD = 64, 2048
+_ROUNDINGS = 32
 
 
 class Steps(NamedTuple):
@@ -60,19 +64,24 @@ def _forward(predicted: Float[Array, "K B"], transition: Array, steps: Steps) ->
 
 
 def _backward(
-    ahead: Float[Array, "K B"], transposed: Array, steps: Steps, joint: Array, pairs: Array | None
+    ahead: Float[Array, "K B"], transposed: Array, steps: Steps, before: tuple, joint: Array, pairs: Array | None
 ) -> tuple[Array, Array | None]:
-    def step(carry: tuple[Array, Array | None], given: tuple[Steps, Array]) -> tuple[tuple, Array]:
-        (ahead, pairs), (row, joint) = carry, given
-        later = jnp.where(row.ends[None], 1, _move(ahead, transposed, row.picks))
+    def moved(ahead: Array, ends: Array, choice: Array | None) -> Array:
+        return jnp.where(ends[None], 1, _move(ahead, transposed, choice))
+
+    # A step hands on the next one's message. Else XLA would work it out again for each of its uses.
+    def step(carry: tuple, given: tuple[Steps, tuple, Array]) -> tuple[tuple, Array]:
+        (later, ahead, pairs), (row, before, joint) = carry, given
         scale = 1 / total(joint * later)
         if pairs is not None:
             pairs = add_at(
                 pairs, row.picks, joint[:, None] * jnp.where(row.ends[None], 0, ahead * scale)[None]
             )
-        return (row.evidence * (later * scale), pairs), later * scale
+        ahead = row.evidence * (later * scale)
+        return (moved(ahead, *before), ahead, pairs), later * scale
 
-    (_, pairs), later = lax.scan(step, (ahead, pairs), (steps, joint), reverse=True)
+    last = moved(ahead, *jax.tree.map(lambda x: x[-1], steps[1:]))
+    (*_, pairs), later = lax.scan(step, (last, ahead, pairs), (steps, before, joint), reverse=True)
     return later, pairs
 
 
@@ -89,13 +98,33 @@ def _multiply_out(
     return lax.scan(step, identity, steps, reverse=True)[0]
 
 
+def _products(transition: Float[Array, "K K"], steps: Steps) -> Float[Array, "B K K"]:
+    _, states, lanes = steps.evidence.shape
+    identity = jnp.broadcast_to(jnp.eye(states, dtype=transition.dtype)[..., None], (states, states, lanes))
+    return steps.run(_multiply_out, identity, transition.T, steps).T
+
+
+def _block_products(transition: Float[Array, "K K"], steps: Steps) -> Float[Array, "B K K"]:
+    """A chain forgets. If the products of a block's head and tail have rank one, the middle only scales."""
+    if (rows := min(len(steps.evidence) // 8, _LONGEST_HEAD)) < _SHORTEST_HEAD:
+        return _products(transition, steps)
+    parts = _products(transition, jax.tree.map(lambda x: jnp.concatenate([x[:rows], x[-rows:]], -1), steps))
+    by_row, by_column = row_sum(parts), row_sum(parts, axis=1)
+    rank_one = by_row[:, :, None] * normalise(by_column)[:, None, :]
+    forgets = jnp.abs(parts - rank_one) <= _ROUNDINGS * jnp.finfo(parts.dtype).eps * rank_one
+    (heads, _), (_, tails) = jnp.split(by_row, 2), jnp.split(by_column, 2)
+    joined = normalise(heads)[:, :, None] * normalise(tails)[:, None, :]
+    return lax.cond(forgets.all(), lambda: joined, lambda: _products(transition, steps))
+
+
 def _sweep_from(first: Array, last: Array, transition: Array, steps: Steps, *, with_pairs: bool) -> Sweep:
     lanes = first.shape[1]
     beyond, joint = steps.run(_forward, first, transition, steps)
     if lanes > 1:  # the edges gave each lane's first prediction only up to a factor
         joint = joint.at[0].multiply(total(jnp.roll(beyond, 1, axis=1)) / total(first))
     pairs = jnp.zeros((*transition.shape, lanes), transition.dtype) if with_pairs else None
-    later, pairs = steps.run(_backward, last, transition.mT, steps, joint, pairs)
+    before = jax.tree.map(lambda x: jnp.roll(x, 1, axis=0), steps[1:])
+    later, pairs = steps.run(_backward, last, transition.mT, steps, before, joint, pairs)
     return Sweep(joint, later, None if pairs is None else pairs.sum(axis=-1))
 
 
@@ -105,8 +134,7 @@ def sweep(transition: Float[Array, "*Z K K"], steps: Steps, *, with_pairs: bool)
     flat = jnp.ones((lanes, states, 1), transition.dtype)
     first = last = flat[0]
     if lanes > 1:  # the blocks form a short chain of their own
-        identity = jnp.broadcast_to(jnp.eye(states, dtype=flat.dtype)[..., None], (states, states, lanes))
-        products = steps.run(_multiply_out, identity, transition.T, steps).T
+        products = _block_products(transition, steps)
         blocks = Steps(flat, jnp.zeros((lanes, 1), bool), jnp.arange(lanes, dtype=jnp.int32))
         edges = _sweep_from(first, last, products, blocks, with_pairs=False)
         first, last = edges.joint[..., 0].T, jnp.roll(edges.later[..., 0].T, -1, axis=1)
