@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from jaxregime.kernels.arithmetic import SHORT_AXIS, cross_sum, finite_shift, row_max, row_sum
+from jaxregime.kernels.arithmetic import SHORT_AXIS, cross_sum, finite_shift, long_sum, row_max, row_sum
 from jaxregime.kernels.chain import Chain, Filtered, Smoothed
 from jaxregime.kernels.execution import on_flat, stored
 from jaxregime.kernels.special import log
@@ -37,7 +37,7 @@ class _Layout(NamedTuple):
         if self.lanes == 1:
             return stored(x)[..., None]
         spare = jnp.full((self.steps * self.lanes - self.rows, *x.shape[1:]), fill, x.dtype)
-        blocks = stored(jnp.concatenate([stored(x), spare])).reshape(self.lanes, -1, *x.shape[1:])
+        blocks = jnp.concatenate([stored(x), spare]).reshape(self.lanes, -1, *x.shape[1:])
         return stored(jnp.moveaxis(blocks, 0, -1))
 
     def to_rows(self, x: Array) -> Array:
@@ -103,10 +103,11 @@ def _run(chain: Chain) -> tuple[Filtered, Smoothed, Bool[Array, ""]]:
     # The smallest normal number over this floor is still far below the floor's own rounding error.
     floor = float(jnp.finfo(mass.dtype).tiny) ** 0.4
     doubtful = row_max(~(joint >= floor * evidence), axis=1) | ~(mass[:, 0] >= floor)
+    total = long_sum(stored(log_predictive).ravel())
     return (
-        Filtered(log_predictive.sum(), layout.to_rows(log_predictive), filtered),
-        Smoothed(log_predictive.sum(), filtered, smoothed, transition * pairs),
-        doubtful.sum(dtype=jnp.int32) == 0,
+        Filtered(total, layout.to_rows(log_predictive), filtered),
+        Smoothed(total, filtered, smoothed, transition * pairs),
+        long_sum(stored(doubtful.astype(mass.dtype)).ravel()) == 0,
     )
 
 

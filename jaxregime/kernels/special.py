@@ -34,6 +34,7 @@ def log(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
     exponent = (bits - _SQRT_HALF_BITS) >> _MANTISSA_BITS
     m = jax.lax.bitcast_convert_type(bits - (exponent << _MANTISSA_BITS), jnp.float64)
     s = (m - 1) / (m + 1)
+    exponent = exponent.astype(jnp.int32).astype(x.dtype)  # AVX2 cannot convert 64-bit integers
     return exponent * math.log(2) + s * _polynomial([2 / odd for odd in range(1, 21, 2)], s * s)
 
 

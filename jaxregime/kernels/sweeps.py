@@ -64,7 +64,12 @@ def _forward(predicted: Float[Array, "K B"], transition: Array, steps: Steps) ->
 
 
 def _backward(
-    ahead: Float[Array, "K B"], transposed: Array, steps: Steps, before: tuple, joint: Array, pairs: Array | None
+    ahead: Float[Array, "K B"],
+    transposed: Array,
+    steps: Steps,
+    before: tuple,
+    joint: Array,
+    pairs: Array | None,
 ) -> tuple[Array, Array | None]:
     def moved(ahead: Array, ends: Array, choice: Array | None) -> Array:
         return jnp.where(ends[None], 1, _move(ahead, transposed, choice))

@@ -136,6 +136,8 @@ def run_all(
     `cells` is the rows times states of all the jobs, for work that is parallel in time.
     """
     devices = accelerators() if cells > _CELLS_FOR_ACCELERATOR * min(cores(), len(jobs)) else []
+    if len(jobs) <= 1 and not progress and not devices:  # starting a thread may take longer than the job
+        return [jax.device_get(function(*job)) for job in jobs]
     with progress_bar(progress, len(jobs)) as bar:
         return (
             _stacked(function, jobs, devices, bar.update)

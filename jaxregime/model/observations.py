@@ -1,6 +1,7 @@
 """From plain arrays, which may have gaps, to the series that a model reads."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +16,7 @@ from jaxregime.parts.base import is_traced
 from jaxregime.parts.emissions.completions import list_completions
 from jaxregime.parts.series import Inputs, Series, ValueGaps, lagged
 
+_ALIGNMENT = 64
 _SHORT_LENGTHS = (64, 384, 768, 1024, 1536, 2048, 2560, 3584, 5120)
 
 
@@ -22,6 +24,13 @@ def padded_length(rows: int) -> int:
     """One of few lengths, so that new data rarely compile. Long series grow by a sixteenth at most."""
     step = 1 << max(rows.bit_length() - 5, 0)
     return next((length for length in _SHORT_LENGTHS if length >= rows), -(-rows // step) * step)
+
+
+def aligned(shape: tuple[int, ...], dtype: type) -> np.ndarray:
+    """An empty array that JAX can read in place on a CPU."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    return memory[-memory.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)
 
 
 def _pad(x: Any, length: int) -> Any:
@@ -75,7 +84,7 @@ def host_series(
     describe: Callable[[int], str],
 ) -> Series:
     """A series of NumPy arrays, from checked input in which NaN and -1 are gaps."""
-    valid = np.arange(length) < len(first)
+    valid = _pad(np.ones(len(first), bool), length)
     values, levels, first, covariates, known = (
         _pad(x, length) for x in (values, levels, first, covariates, known)
     )

@@ -17,6 +17,9 @@ from jaxregime.parts.series import Units
 
 
 class AbstractPart(eqx.Module):
+    # equinox makes a module of each method that is looked up, which took a tenth of a first fit.
+    __getattribute__ = object.__getattribute__
+
     @abc.abstractmethod
     def supports(self) -> Self:
         """A copy with each parameter replaced by its support."""

@@ -53,11 +53,10 @@ class ContinuousColumn:
     def measure(self) -> str:
         return "density" if self.law is None else self.law.measure
 
-    def encode(self, rows: Rows) -> np.ndarray:
+    def encode(self, rows: Rows, out: np.ndarray | None = None) -> np.ndarray:
         values = as_numbers(rows, self.name)
         _refuse_impossible(rows, self.name, values, self.law)
-        centred = values - self.mean
-        return np.multiply(centred, 1 / self.sd, out=centred)
+        return np.multiply(values - self.mean, 1 / self.sd, out=out)
 
     def decode(self, standardised: np.ndarray) -> np.ndarray:
         return self.mean + self.sd * standardised
@@ -70,7 +69,10 @@ class CategoricalColumn:
     cuts: tuple[float, ...] | None = None
     family = "categorical"
 
-    def encode(self, rows: Rows) -> np.ndarray:
+    def encode(self, rows: Rows, out: np.ndarray | None = None) -> np.ndarray:
+        return np.positive(self._codes(rows), out=out, dtype=np.int32, casting="unsafe")
+
+    def _codes(self, rows: Rows) -> np.ndarray:
         """Each cell's level, or -1 in a gap. A column with cuts takes numbers, or the names of its levels."""
         cells = rows.frame[self.name]
         if self.cuts is not None and (cells.dtype.kind in "biuf" or not cells.isin(self.levels).any()):
@@ -120,7 +122,7 @@ def _categorical(name: Hashable, levels: list) -> CategoricalColumn:
 
 def _few_whole_numbers(values: np.ndarray) -> bool:
     return all(
-        (part % 1 == 0).all() and len(np.unique(part)) <= MOST_WHOLE_NUMBER_LEVELS
+        (part == np.rint(part)).all() and len(np.unique(part)) <= MOST_WHOLE_NUMBER_LEVELS
         for part in (values[:100], values)
     )
 
@@ -160,7 +162,7 @@ def learn_column(
 ) -> Column:
     """Text, booleans, pandas categoricals and a few whole numbers are categorical, unless `family` says."""
     cells = rows.frame[name]
-    if cells.isna().all():
+    if pd.isna(cells.array).all():
         raise ValueError(f"Column {show(name)} has no values. Leave it out.")
     if cells.dtype.kind in "Mmc" or isinstance(cells.dtype, pd.PeriodDtype):
         raise ValueError(

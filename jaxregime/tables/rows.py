@@ -136,7 +136,7 @@ def _dated(frame: pd.DataFrame, names: Sequence[Hashable] | None) -> tuple[pd.Da
     for level in range(frame.index.nlevels):
         if (dates := _as_dates(frame.index.get_level_values(level), "The index")) is not None:
             return frame, dates
-    for name, dtype in frame.dtypes.items():
+    for name, dtype in zip(frame.columns, frame.dtypes.to_numpy(), strict=True):
         candidate = dtype.kind in "MO" and name not in (names or ())
         if candidate and (dates := _as_dates(frame[name], f"Column {show(name)}")) is not None:
             return frame.set_index(name), dates

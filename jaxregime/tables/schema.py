@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxregime.model.observations import host_series, lacking_covariates, padded_length
+from jaxregime.model.observations import aligned, host_series, lacking_covariates, padded_length
 from jaxregime.model.regime_model import RegimeModel
 from jaxregime.parts.series import Series, Units
 from jaxregime.tables.columns import (
@@ -99,9 +99,10 @@ class Schema:
             )
 
         def table(columns: list[Any], dtype: type) -> np.ndarray:
-            cells: np.ndarray = np.zeros((length, len(columns)), dtype)
+            cells = aligned((length, len(columns)), dtype)
+            cells[count:] = 0
             for position, column in enumerate(columns):
-                cells[:count, position] = column.encode(rows)
+                column.encode(rows, cells[:count, position])
             return cells
 
         covariates = known = None
@@ -110,7 +111,7 @@ class Schema:
             cause = "but the move to the next row depends on it. Fill the gap, or model the column as z"
             self.refuse_gaps(rows, lacking_covariates(model, covariates, rows.first), cause)
         if self.known is not None and self.known.name in rows.frame.columns:
-            known = self.known.encode(rows).astype(np.int32)
+            known = self.known.encode(rows)
         return host_series(
             model,
             table(self.continuous, np.float64),

@@ -63,14 +63,19 @@ def peers_of(family, values):
     return None, model, model.compute_inputs(jnp.asarray(values))
 
 
-def family_em(family, iterations=40):
-    values = draw(family)
-    frame, spec = (
-        pd.DataFrame(values),
-        jxr.hmm(REGIMES, **({"lags": 2} if family == "lags" else {"emission": family})),
-    )
+def our_fits(values, spec):
+    frame = pd.DataFrame(values)
     start = jxr.fit(frame, spec, restarts=1, max_iter=0, progress=False)
     model, series = in_float64(lambda: (start.model, start.encode(frame)))()
+    return {
+        "array": in_float64(lambda n: jxr.em(model, series, max_iter=n, tol=0)),
+        "labelled": lambda n: jxr.fit(frame, spec, restarts=1, max_iter=n, tol=0, progress=False),
+    }
+
+
+def family_em(family, iterations=40):
+    values = draw(family)
+    spec = jxr.hmm(REGIMES, **({"lags": 2} if family == "lags" else {"emission": family}))
     plain, peer, inputs = peers_of(family, values)
     parameters, properties = peer.initialize(jax.random.PRNGKey(0))
     single = jnp.asarray(values[:, 0] if family == "gamma" else values, jnp.float32)
@@ -79,15 +84,33 @@ def family_em(family, iterations=40):
     def dynamax(n, parameters, values, inputs):
         return peer.fit_em(parameters, properties, values, inputs, num_iters=n, verbose=False)
 
-    fits = {
-        "array": in_float64(lambda n: jxr.em(model, series, max_iter=n, tol=0)),
-        "labelled": lambda n: jxr.fit(frame, spec, restarts=1, max_iter=n, tol=0, progress=False),
-        "dynamax": lambda n: dynamax(n, parameters, single, inputs),
-    }
+    fits = our_fits(values, spec) | {"dynamax": lambda n: dynamax(n, parameters, single, inputs)}
     if plain is not None:
         options = {"tol": -np.inf, "implementation": "scaling", "random_state": 0}
         fits["hmmlearn"] = lambda n: plain[0](REGIMES, n_iter=n, **options).fit(plain[1])
     return {name: 1e9 * seconds / LENGTH for name, seconds in iteration_times(fits, iterations).items()}
+
+
+def student_em():
+    """pomegranate holds the degrees of freedom fixed, and is slow enough to be timed on fewer rows."""
+    import torch
+    from pomegranate.distributions import StudentT
+    from pomegranate.hmm import DenseHMM
+
+    values = draw("student_t")
+    short = torch.tensor(values[None, :2000], dtype=torch.float32)
+    even = torch.full((REGIMES, REGIMES), 1 / REGIMES)
+
+    def pomegranate(n):
+        laws = [StudentT(5, [3.0 * k] * COLUMNS, [1.0] * COLUMNS) for k in range(REGIMES)]
+        peer = DenseHMM(laws, edges=even, starts=even[0])
+        for _ in range(n):  # its `fit` cannot be kept from stopping early
+            peer.summarize(short)
+            peer.from_summaries()
+
+    ours = iteration_times(our_fits(values, jxr.hmm(REGIMES, emission="student_t")), 20)
+    theirs = iteration_times({"pomegranate": pomegranate}, 5, rounds=3)["pomegranate"] / short.shape[1]
+    return {name: 1e9 * seconds / LENGTH for name, seconds in ours.items()} | {"pomegranate": 1e9 * theirs}
 
 
 RETURNS = "from arch.data import sp500; y = 100 * sp500.load()['Adj Close'].pct_change().dropna(); "
@@ -98,11 +121,27 @@ WHOLE_FITS = {
 }
 
 
+SMALL = "import numpy as np; y = np.random.default_rng(0).normal(np.arange(500)[:, None] // 20 % 2 * 3); "
+FIRST_FITS = {
+    "labelled": "import jaxregime as jxr; jxr.fit(y, jxr.hmm(2))",
+    "dynamax": "import jax; from dynamax.hidden_markov_model import GaussianHMM; peer = GaussianHMM(2, 1); "
+    "start = peer.initialize(jax.random.PRNGKey(0), method='kmeans', emissions=y); "
+    "jax.block_until_ready(peer.fit_em(*start, jax.numpy.asarray(y), verbose=False))",
+}
+
+
+def run_alone(code):
+    return subprocess.run([sys.executable, "-W", "ignore", "-c", code], check=True).returncode
+
+
+def first_fit():
+    calls = {name: partial(run_alone, SMALL + code) for name, code in FIRST_FITS.items()}
+    return {name: 1e3 * seconds for name, seconds in best_times(calls, 3).items()}
+
+
 def whole_fit(new_process):
     def run(code):
-        if new_process:
-            return subprocess.run([sys.executable, "-W", "ignore", "-c", code], check=True).returncode
-        return exec(code, data)
+        return run_alone(code) if new_process else exec(code, data)
 
     data = {}
     exec(RETURNS, data)
@@ -146,9 +185,11 @@ ROWS = [
             "lags": "VAR(2)",
         }.items()
     ),
+    ("family: Student-t, EM iteration", "ns/step", 2, student_em),
     ("whole fit: switching regression", "ms", 2, partial(econometric_fit, "regression")),
     ("whole fit: a covariate drives the moves", "ms", 2, partial(econometric_fit, "covariate")),
     ("whole fit: Hamilton's AR(4)", "ms", 2, partial(econometric_fit, "hamilton")),
     ("whole fit: S&P 500, K=3", "ms", 20, partial(whole_fit, False)),
     ("whole fit: S&P 500, K=3, new process", "ms", 1, partial(whole_fit, True)),
+    ("import and first small fit, new process", "ms", 1, first_fit),
 ]

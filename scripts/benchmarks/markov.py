@@ -1,16 +1,13 @@
 """Models without durations, beside hmmlearn, dynamax and pgmpy."""
 
-import multiprocessing
-import resource
-import sys
 import time
-from concurrent.futures import ProcessPoolExecutor
-from functools import partial
+from functools import cache, partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
+from benchmarks.processes import peak_bytes
 from benchmarks.timing import best_times, in_float64, iteration_times
 
 import jaxregime as jxr
@@ -143,13 +140,13 @@ def gbn_iteration(members=32, rows=667):
         for column in symbols:
             CategoricalHMM(4, n_iter=n, tol=-np.inf, implementation="scaling", random_state=0).fit(column)
 
-    @partial(jax.jit, static_argnums=0)
-    def vmapped(n, starts, series):
-        return jax.vmap(partial(jxr.em, max_iter=n, tol=0))(starts, series)
+    @cache
+    def batched(n):
+        return jxr.batched(partial(jxr.em, max_iter=n, tol=0))
 
     spec, batch = jxr.gbn_hmm(4, z=0), in_float64(jax.tree.map)(lambda *x: jnp.stack(x), *pairs)
     fits = {
-        "array": in_float64(lambda n: vmapped(n, *batch)),
+        "array": in_float64(lambda n: batched(n)(*batch)),
         "labelled": lambda n: jxr.fit_many(frames, spec, restarts=1, max_iter=n, tol=0, progress=False),
         "hmmlearn": hmmlearn,
     }
@@ -175,16 +172,13 @@ def our_structure_step():
     )
     tables = np.repeat((margins / margins.sum(axis=-1, keepdims=True))[:, :, None], 27, axis=2)
     start = jxr.RegimeModel(truth.initial, truth.transition, jxr.Network(np.zeros((4, 30, 30)), tables))
-    seconds = best_times({"array": lambda: jxr.em(start, series, max_iter=1)}, 3)["array"]
-    return seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+    return best_times({"array": lambda: jxr.em(start, series, max_iter=1)}, 3)["array"], peak_bytes()
 
 
 def structure_step():
     from pgmpy.estimators import HillClimbSearch
 
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
-        ours, gigabytes = fresh.submit(our_structure_step).result()
-    print(f"The structure step's process peaked at {gigabytes:.2f} GB.", file=sys.stderr)
+    ours, _ = our_structure_step()
     _, series, regimes = structure_sample()
     frame = pd.DataFrame(np.asarray(series.levels)).add_prefix("x").astype("category")
     start = time.perf_counter()

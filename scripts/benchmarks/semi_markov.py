@@ -199,12 +199,7 @@ def costs(rows, regimes, spell):
     return cells.values()
 
 
-@in_float64
-def print_costs():
-    print(
-        "\n| T | K | mean spell | exact | exact with gradient | discrete, 8 | bootstrap, 512 |\n"
-        + "|---" * 7
-        + "|"
-    )
+def cost_table():
+    yield ["T", "K", "mean spell", "exact", "exact with gradient", "discrete, 8", "bootstrap, 512"]
     for size in [(1000, 2, 10), (10_000, 2, 10), (10_000, 8, 10), (10_000, 2, 60), (10_000, 2, 400)]:
-        print("| " + " | ".join([*(f"{n:,}" for n in size), *costs(*size)]) + " |", flush=True)
+        yield [*(f"{n:,}" for n in size), *in_float64(costs)(*size)]
