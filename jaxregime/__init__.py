@@ -51,6 +51,7 @@ from jaxregime.parts.transitions import ConstantTransition, DrivenTransition
 from jaxregime.studies.backtest import backtest
 from jaxregime.studies.generator import synthetic_sample
 from jaxregime.studies.indicators import INDICATOR_CUTS, indicators, macd, rsi
+from jaxregime.studies.preparing import prepare
 from jaxregime.tables.batch import BatchError
 from jaxregime.tables.evidence import bayes_factors
 from jaxregime.tables.fitting import fit, fit_many, from_parameters
@@ -133,6 +134,7 @@ __all__ = [
     "multi_hmm",
     "particle_filter",
     "posterior",
+    "prepare",
     "pseudo_residuals",
     "read_table",
     "remaining_duration",

@@ -22,6 +22,7 @@ LAYERS = [
     "tables",
     "studies",
     "testing",
+    "commands",
     "cli",
 ]
 
@@ -33,7 +34,7 @@ def test_each_layer_imports_only_from_those_above_it():
             if (
                 layer != "__init__"
                 and isinstance(node, ast.ImportFrom)
-                and node.module.startswith("jaxregime")
+                and node.module.startswith("jaxregime.")
             ):
                 assert LAYERS.index(node.module.split(".")[1]) <= LAYERS.index(layer), path
 

@@ -1,7 +1,6 @@
 """Work that several processes share. Each calls the same functions in the same order."""
 
 import contextlib
-import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -12,8 +11,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Int
 
 from jaxregime.kernels.sharding import ROWS
-from jaxregime.model.observations import host_series, padded_length
-from jaxregime.model.regime_model import RegimeModel
+from jaxregime.model.observations import padded_length, taken_rows
 from jaxregime.parts.series import Series
 
 
@@ -50,31 +48,6 @@ def _dealt(series: Series, devices: int) -> Int[np.ndarray, " slots"]:
     return np.concatenate([np.pad(own, (0, length - len(own)), constant_values=-1) for own in shares])
 
 
-def _rearranged(model: RegimeModel, series: Series, slots: Int[np.ndarray, " slots"]) -> Series:
-    """Padding repeats the first row, as a series of its own."""
-    observed = True if series.value_gaps is None else series.value_gaps.observed
-    by_row = (
-        np.where(observed, series.values, np.nan),
-        series.levels,
-        series.first,
-        series.inputs.covariates,
-        series.known,
-    )
-    values, levels, first, covariates, known = jax.tree.map(lambda x: x[np.maximum(slots, 0)], by_row)
-    whole = host_series(
-        model,
-        values,
-        levels,
-        first,
-        covariates=covariates,
-        known=known,
-        length=len(slots),
-        log_jacobian=np.asarray(series.log_jacobian),
-        describe="row {}".format,
-    )
-    return dataclasses.replace(whole, first=first & (slots >= 0), valid=slots >= 0)
-
-
 def with_series_shared(function: Callable[..., Any], jobs: Sequence[tuple]) -> Iterator[Any]:
     """`function(model, series)` for each job in turn, with the series shared out among all devices.
 
@@ -91,7 +64,7 @@ def with_series_shared(function: Callable[..., Any], jobs: Sequence[tuple]) -> I
     for model, series in jobs:
         if held is None or held[0] is not series:  # a fit's starts share one
             slots = _dealt(series, mesh.size)
-            leaves, structure = jax.tree.flatten(_rearranged(model, series, slots))
+            leaves, structure = jax.tree.flatten(taken_rows(model, series, slots))
             held = series, jax.tree.unflatten(structure, [placed(leaf, len(slots)) for leaf in leaves])
         given = jax.tree.map(placed, model), held[1]
         with _reaching_the_others():

@@ -16,13 +16,19 @@ from jaxregime.learn.processes import with_series_shared
 from jaxregime.learn.starts import WARM_UP, forbids_moves, rough_start, warm_up
 from jaxregime.learn.steps import Optimiser
 from jaxregime.model.ages import first_ages, more_ages
+from jaxregime.model.observations import taken_rows
 from jaxregime.model.regime_model import RegimeModel
 from jaxregime.parts.prior import Prior
 from jaxregime.parts.series import Series
 
 _HEATS = ((10, 3), (WARM_UP - 10, 1))  # iterations, and how many starts then go on
 
+_SAMPLED_RUNS, _RUN = 256, 512
 _rough_start = jax.jit(rough_start, static_argnames="forbids", compiler_options=QUICK_TO_COMPILE)
+_QUICK_CELLS = 2**16  # a batch of fewer is done in less time than the better code takes to compile
+_quick_climb = jax.jit(
+    climb, static_argnames=("optimiser", "capacity", "ages"), compiler_options=QUICK_TO_COMPILE
+)
 
 
 class Settings(NamedTuple):
@@ -34,6 +40,7 @@ class Settings(NamedTuple):
     seed: int
     progress: bool
     distributed: bool = False  # whether all processes share each climb, by series
+    brief: bool = False  # whether compiling takes longer than climbing
 
 
 class Problem(NamedTuple):
@@ -66,10 +73,12 @@ def _fit_all(function: Callable[..., Any], jobs: Sequence[tuple], title: str | N
 
 
 def _climb(
-    start: RegimeModel, series: Series, *, settings: Settings, ages: int, run: Callable[..., Any] = climb
+    start: RegimeModel, series: Series, *, settings: Settings, ages: int, ahead: bool = False
 ) -> Climb:
     capacity = 1 << max(settings.max_iter, MAX_ITER).bit_length()  # so that max_iter rarely recompiles
     given = (start, series, settings.prior, settings.max_iter, settings.tol)
+    compiled: Any = _quick_climb if settings.brief else climb
+    run = partial(compile_ahead, compiled) if ahead else compiled
     return run(*given, optimiser=settings.optimiser, capacity=capacity, ages=ages)
 
 
@@ -85,6 +94,19 @@ def _climb_all(groups: Sequence[Sequence[_Job]], settings: Settings, title: str 
     return [[next(ends[job.ages]) for job in group] for group in groups]
 
 
+def _sampled(blank: RegimeModel, series: Series, seed: int, number: int) -> Series:
+    """Runs of rows from all over a long series, which are enough for a start. Each start has its own."""
+    if len(series.valid) <= 2 * _SAMPLED_RUNS * _RUN or series.known is not None:
+        return series
+    rows = np.flatnonzero(series.valid)
+    if (stride := len(rows) // _SAMPLED_RUNS) <= _RUN:
+        return series
+    offsets = np.random.default_rng([seed, number]).integers(stride - _RUN + 1, size=(_SAMPLED_RUNS, 1))
+    return taken_rows(
+        blank, series, rows[(stride * np.arange(_SAMPLED_RUNS)[:, None] + offsets + np.arange(_RUN)).ravel()]
+    )
+
+
 def _rough_starts(problems: Sequence[Problem], settings: Settings, title: str | None) -> list[list[_Job]]:
     """One regime needs only one."""
     key = np.array(divmod(settings.seed, 2**32), np.uint32)  # what jax.random.key would compile for
@@ -92,9 +114,14 @@ def _rough_starts(problems: Sequence[Problem], settings: Settings, title: str | 
         range(0 if each.is_start else settings.restarts if each.regimes > 1 else 1) for each in problems
     ]
     forbids = any(forbids_moves(problem.blank) for problem in problems)
+    jobs = [
+        (blank, series if forbids else _sampled(blank, series, settings.seed, number), number)
+        for (blank, series, *_), own in zip(problems, numbers, strict=True)
+        for number in own
+    ]
     drawn = _fit_all(
         lambda blank, series, number: _rough_start(blank, series, key, number, settings.prior, forbids),
-        [(*problem[:2], number) for problem, own in zip(problems, numbers, strict=True) for number in own],
+        jobs,
         title,
     )
     groups = []
@@ -133,12 +160,21 @@ def _finish(groups: list[list[_Job]], settings: Settings, title: str | None) -> 
             climbs[g][n] = end
 
 
+def _compile_climb_ahead(problems: Sequence[Problem], settings: Settings) -> None:
+    """While the starts compile. The blank has their shapes and, without durations, their ages."""
+    if problems and problems[0].blank.duration is None and not settings.distributed:
+        _climb(*problems[0][:2], settings=settings, ages=2, ahead=True)
+
+
+def is_brief(problems: Sequence[Problem]) -> bool:
+    cells = sum(len(series.valid) * blank.regimes for blank, series, *_ in problems)
+    return cells <= _QUICK_CELLS and all(problem.blank.duration is None for problem in problems)
+
+
 def climb_from_starts(problems: Sequence[Problem], settings: Settings, title: str) -> list[list[Climb]]:
     """Each problem's result from each start."""
     bar = title if settings.progress else None
-    # The blank has the starts' shapes, and their ages.
-    if problems and problems[0].blank.duration is None and not settings.distributed:
-        _climb(*problems[0][:2], settings=settings, ages=2, run=partial(compile_ahead, climb))
+    _compile_climb_ahead(problems, settings)
     groups = _rough_starts(problems, settings, bar)
     cold = [
         (g, n)
@@ -156,6 +192,7 @@ def climb_from_starts(problems: Sequence[Problem], settings: Settings, title: st
 def race_starts(problems: Sequence[Problem], settings: Settings, title: str) -> list[Climb]:
     """Each problem's result from the start that leads after a few iterations, for a fraction of the cost."""
     bar = title if settings.progress else None
+    _compile_climb_ahead(problems, settings)
     groups = _rough_starts(problems, settings, bar)
     for iterations, kept in _HEATS:
         heats = _heat(groups, settings, iterations, bar)

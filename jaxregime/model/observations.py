@@ -104,6 +104,28 @@ def host_series(
     return with_inputs(model, series, covariates)
 
 
+def taken_rows(model: RegimeModel, series: Series, rows: Int[np.ndarray, " taken"]) -> Series:
+    """Some rows of a series on the host, with -1 for padding. A new series starts wherever they jump."""
+    at = np.maximum(rows, 0)
+    given = (series.values, series.levels, series.first, series.inputs.covariates, series.known)
+    values, levels, first, covariates, known = jax.tree.map(lambda x: np.asarray(x)[at], given)
+    if series.value_gaps is not None:
+        values[~np.asarray(series.value_gaps.observed)[at]] = np.nan
+    first |= np.diff(rows, prepend=-2) != 1
+    whole = host_series(
+        model,
+        values,
+        levels,
+        first,
+        covariates=covariates,
+        known=known,
+        length=len(rows),
+        log_jacobian=np.asarray(series.log_jacobian),
+        describe="row {}".format,
+    )
+    return dataclasses.replace(whole, first=first & (rows >= 0), valid=rows >= 0)
+
+
 def _refuse_cells(wrong: np.ndarray, cells: np.ndarray, name: str, cause: str) -> None:
     if wrong.any():
         row, column = np.argwhere(wrong)[0]

@@ -105,6 +105,12 @@ def spell_lengths(model: RegimeModel, quantiles: Float[Array, " Q"], ages: int) 
 
 
 @_compiled
+def usual_hazards(model: RegimeModel, ages: int) -> Float[Array, "K D"]:
+    """The chance that a spell ends at each age, under the Z that its regime emits."""
+    return -jnp.expm1(ahead.Wait.of(usual_moves(model, ages)).log_stay)
+
+
+@_compiled
 def long_run_shares(model: RegimeModel, ages: int) -> Float[Array, " K"]:
     """Those of the Markov chain in which each regime has the same flows per row."""
     log_moves = usual_moves(model, ages)

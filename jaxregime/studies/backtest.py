@@ -21,6 +21,18 @@ class Backtest(NamedTuple):
     windows: pd.DataFrame  # by test year: the model, its regimes and the threshold
     fits: dict[int, Fit]  # by test year
 
+    @property
+    def returns(self) -> pd.DataFrame:
+        """Each test day's, under the rule and under buy and hold."""
+        held = self.days["price"].pct_change().fillna(0)
+        return pd.DataFrame({"trading rule": self.days["return"], "buy and hold": held})
+
+    def plot(self) -> Any:
+        """A matplotlib figure of the two equity curves. It needs the `plots` extra."""
+        from jaxregime.plots.series import equity
+
+        return equity(self.returns, self.days["position"])
+
 
 def _dated_prices(prices: Data) -> pd.Series:
     """A day without a price is a day without trading."""

@@ -12,7 +12,7 @@ import pandas as pd
 from jaxregime.studies import trading
 from jaxregime.studies.backtest import backtest
 from jaxregime.studies.bootstrap import intervals, resampled
-from jaxregime.studies.indicators import as_prices
+from jaxregime.studies.preparing import prices_in
 from jaxregime.tables.reading import read_table
 from jaxregime.tables.rows import naming
 from jaxregime.tables.specs import Regimes, four_models
@@ -31,15 +31,6 @@ PAPER = pd.DataFrame.from_dict(
     orient="index",
     columns=["HMM", "SDO-HMM", "MULTI-HMM", "GBN-HMM"],
 )
-_PRICE_COLUMNS = ("adjclose", "adjustedclose", "close", "closelast", "price")  # the first one found is used
-
-
-def _price_column(table: pd.DataFrame) -> pd.Series:
-    plain = {"".join(filter(str.isalpha, str(name).lower())): name for name in table.columns}
-    found = [plain[name] for name in _PRICE_COLUMNS if name in plain] or table.columns.tolist()
-    if len(found) > 1 and not set(plain) & set(_PRICE_COLUMNS):
-        raise ValueError(f"No column is named Adj Close, Close or Price. There are {found}.")
-    return as_prices(table[found[0]]).rename(found[0])
 
 
 def read_prices(folder: str | os.PathLike[str]) -> dict[str, pd.Series]:
@@ -48,7 +39,7 @@ def read_prices(folder: str | os.PathLike[str]) -> dict[str, pd.Series]:
     for path in sorted(path for path in Path(folder).iterdir() if path.suffix.lower() == ".csv"):
         table = read_table(path)
         with naming(path.name):
-            prices[path.stem] = _price_column(table)
+            prices[path.stem] = prices_in(table)
     if not prices:
         raise ValueError(f"{folder} holds no .csv file.")
     return prices

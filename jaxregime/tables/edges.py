@@ -40,6 +40,12 @@ def _links(adjacency: Bool[np.ndarray, "N N"]) -> np.ndarray:
     return np.select([known, known.T, adjacency | adjacency.T], ["->", "<-", "--"], "")
 
 
+def links_by_regime(fit: "Fit") -> np.ndarray:
+    if fit.parameters.network is None:
+        raise ValueError(f"The {fit.spec.name} has no networks. Fit a multi_hmm or a gbn_hmm.")
+    return np.array(list(map(_links, _adjacency(fit))))
+
+
 def list_edges(fit: "Fit") -> pd.DataFrame:
     adjacency = _adjacency(fit)
     regimes, parents, children = np.nonzero(adjacency)
@@ -76,8 +82,7 @@ def _resample(rows: Rows, rng: np.random.Generator) -> Rows:
 
 
 def edge_confidence(fit: "Fit", rows: Rows, resamples: int, seed: int, progress: bool) -> pd.DataFrame:
-    if fit.parameters.network is None:
-        raise ValueError(f"The {fit.spec.name} has no networks. Fit a multi_hmm or a gbn_hmm.")
+    fitted = links_by_regime(fit)
 
     def relearn(model: RegimeModel, series: Series) -> jax.Array:
         network = em(model, series, prior=fit.prior, tol=ROUGH_TOLERANCE).model.network
@@ -98,7 +103,6 @@ def edge_confidence(fit: "Fit", rows: Rows, resamples: int, seed: int, progress:
             graphs += run_all(relearn, jobs, progress="Resampling" if progress else None)
 
     links = np.array([list(map(_links, each)) for each in graphs])
-    fitted = np.array(list(map(_links, _adjacency(fit))))
     regimes, first, second = cells = np.nonzero(np.triu(np.ones(fitted.shape, bool), 1))
     shares = {mark: (links == mark).mean(axis=0)[cells] for mark in ("->", "<-", "--")}
     columns = {

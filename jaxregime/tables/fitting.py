@@ -11,7 +11,7 @@ import pandas as pd
 
 from jaxregime.learn.devices import on_host
 from jaxregime.learn.loop import MAX_ITER, TOLERANCE
-from jaxregime.learn.restarts import Settings
+from jaxregime.learn.restarts import Settings, is_brief
 from jaxregime.learn.selection import FOLDS
 from jaxregime.learn.steps import Optimiser
 from jaxregime.parts.prior import DEFAULT_PRIOR, NO_PRIOR, Prior
@@ -130,6 +130,10 @@ def _fit_each(
         keys = [_key(candidates, options) if is_shared else "" for candidates in prepared]
         if distributed:
             check_same_call(keys)
+
+        settings = settings._replace(
+            brief=not distributed and is_brief([each.problem for offered in prepared for each in offered])
+        )
 
         def work(numbers: list[int]) -> list[Fit | str]:
             return finish(choose_and_fit([prepared[n] for n in numbers], settings, criterion), prior)

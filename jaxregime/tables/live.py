@@ -108,7 +108,7 @@ class Live:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the filter and its fit to this path. An interrupted save leaves the old file whole."""
-        saving.write(path, vars(self) | {"fit": vars(self.fit)})
+        saving.write(path, saving.contents_of(self))
 
     def _outlook(self, steps: int, covariates: Data) -> Outlook:
         if not self.rows:

@@ -21,6 +21,8 @@ from jaxregime.model.regime_model import RegimeModel
 from jaxregime.parts.emissions.base import mixed_moments
 from jaxregime.parts.series import Series, Units
 from jaxregime.tables import future, saving
+from jaxregime.tables.display import Report, Table, table
+from jaxregime.tables.figures import forecast_figure
 from jaxregime.tables.frames import forecast_frame, step_index
 from jaxregime.tables.history import History
 from jaxregime.tables.live import Live
@@ -103,27 +105,33 @@ class Posterior:
         return [text for text, applies in found.items() if applies]
 
     def summary(self) -> str:
-        rows = self.regime_probabilities
-        last = self.remaining_duration.iloc[-1]
-        today = ", ".join(f"regime {regime} {share:.3f}" for regime, share in rows.iloc[-1].items())
+        return self._report().as_text()
+
+    def _repr_html_(self) -> str:
+        return self._report().as_html()
+
+    def _report(self) -> Report:
+        rows, last = self.regime_probabilities, self.remaining_duration.iloc[-1]
+        head = [
+            f"Posterior: {self.fit.spec.name} with {self.fit.regimes} "
+            f"regime{'s' * (self.fit.regimes > 1)} on {len(rows):,} rows",
+            self.sampler,
+            *([str(self.history).capitalize()] if self.history else []),
+        ]
         counts = ", ".join(
             f"{count} with probability {share:.3f}" for count, share in self.regime_count.items()
         )
-        sections = [
-            f"Posterior: {self.fit.spec.name} with {self.fit.regimes} "
-            f"regime{'s' * (self.fit.regimes > 1)} on {len(rows):,} rows\n{self.sampler}",
-            *([f"Regimes that hold 2% of the rows: {counts}"] if self.truncated else []),
-            *([str(self.history).capitalize()] if self.history else []),
-            self.estimates.to_string(
-                float_format="{:.4g}".format,
-                formatters={"r_hat": "{:.3f}".format, "ess": "{:.0f}".format},
-                max_rows=_MOST_SHOWN,
-            ),
-            f"At the last row: {today}\nRows that its spell has left: median {last['50%']:.0f}, "
+        formats = {"r_hat": "{:.3f}".format, "ess": "{:.0f}".format}
+        today = ", ".join(f"regime {regime} {share:.3f}" for regime, share in rows.iloc[-1].items())
+        sections: dict[str, str | Table | None] = {
+            "Regimes that hold 2% of the rows": counts if self.truncated else None,
+            "Parameters": table(self.estimates, "{:.4g}", formatters=formats, max_rows=_MOST_SHOWN),
+            "At the last row": f"{today}\nRows that its spell has left: median {last['50%']:.0f}, "
             f"80% between {last['10%']:.0f} and {last['90%']:.0f}\n"
             "regime_probabilities and remaining_duration are smoothed: earlier rows look ahead.",
-        ]
-        return "\n\n".join(sections + ["\n".join(["Cautions", *self.cautions])] * bool(self.cautions))
+            "Cautions": "\n".join(self.cautions),
+        }
+        return Report("\n".join(head), sections)
 
     def __repr__(self) -> str:
         return f"<Posterior: {self.fit.spec.name}, {self.fit.regimes} regimes; {self.sampler}>"
@@ -169,6 +177,14 @@ class Posterior:
         mixed = mixed._replace(regimes=np.add.reduceat(mixed.regimes, np.arange(len(labels)), axis=-1))
         return forecast_frame(schema, step_index(rows.series_names, steps), mixed, quantiles, labels)
 
+    def filter(self, data: Data, draws: int = PREDICTIVE_DRAWS) -> pd.DataFrame:
+        """`Fit.filter`, averaged over draws. New rows do not update the parameters."""
+        rows, labels = self.fit.schema.arrange(data), self.regime_probabilities.columns
+        scores, each = self._over_draws(lambda *given: inference.filter_regimes(*given[:2])[1:], rows, draws)
+        rows.refuse_impossible(~np.isfinite(scores).all(axis=0))
+        mean = np.add.reduceat(each.mean(axis=0), np.arange(len(labels)), axis=-1)
+        return pd.DataFrame(mean[: len(rows.first)], rows.frame.index, labels)
+
     def log_predictive(self, data: Data, draws: int = PREDICTIVE_DRAWS) -> pd.Series:
         """log p(row | earlier rows), averaged over draws. New rows do not update the parameters."""
         rows = self.fit.schema.arrange(data)
@@ -183,7 +199,7 @@ class Posterior:
 
         `truth` has the columns `regime` and `remaining`. It needs the `plots` extra.
         """
-        from jaxregime.plots.posterior import three_panels
+        from jaxregime.plots.series import three_panels
 
         frame = self.fit.schema.arrange(data).frame
         if len(frame) != len(self.regime_probabilities):
@@ -192,6 +208,10 @@ class Posterior:
             )
         numbers = frame[[column.name for column in self.fit.schema.continuous]].astype(float)
         return three_panels(numbers, self.regime_probabilities, self.remaining_duration, truth)
+
+    def plot_forecast(self, data: Data, steps: int = 20, *, covariates: Data = None) -> Any:
+        """A matplotlib figure of the last rows of one series, and the fan of `forecast`."""
+        return forecast_figure(self, self.fit.schema, data, steps, covariates)
 
     def to_arviz(self) -> Any:
         """The draws as arviz holds them. It needs the `arviz` extra."""
@@ -203,7 +223,7 @@ class Posterior:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the posterior to exactly this path. An interrupted save leaves the old file whole."""
-        saving.write(path, vars(self) | {"fit": vars(self.fit)})
+        saving.write(path, saving.contents_of(self))
 
     @property
     def _template(self) -> RegimeModel:

@@ -26,6 +26,7 @@ from jaxregime.parts.prior import Prior
 from jaxregime.parts.series import Series
 from jaxregime.parts.supports import count_parameters
 from jaxregime.tables import edges, estimates, future, saving
+from jaxregime.tables.figures import Figures
 from jaxregime.tables.frames import (
     by_column,
     drawn_frame,
@@ -59,7 +60,7 @@ def _log_predictive(model: RegimeModel, series: Series) -> jax.Array:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Fit:
+class Fit(Figures):
     """What `fit` returns. Methods that take data start a fresh filter on it, and answer oldest row first."""
 
     spec: Spec
@@ -215,7 +216,10 @@ class Fit:
         return pd.Series(shares, self._labels, name="probability")
 
     def summary(self) -> str:
-        return summarise(self)
+        return summarise(self).as_text()
+
+    def _repr_html_(self) -> str:
+        return summarise(self).as_html()
 
     def __repr__(self) -> str:
         score = f"log likelihood {self.log_likelihood:.3f}"
@@ -349,7 +353,7 @@ class Fit:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the fit to exactly this path. An interrupted save leaves the old file whole."""
-        saving.write(path, vars(self))
+        saving.write(path, saving.contents_of(self))
 
     @property
     def _labels(self) -> pd.Index:

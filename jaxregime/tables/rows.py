@@ -3,7 +3,7 @@
 import contextlib
 import datetime
 import re
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -141,6 +141,20 @@ def _dated(frame: pd.DataFrame, names: Sequence[Hashable] | None) -> tuple[pd.Da
         if candidate and (dates := _as_dates(frame[name], f"Column {show(name)}")) is not None:
             return frame.set_index(name), dates
     return frame, None
+
+
+def by_date(frame: pd.DataFrame) -> pd.DataFrame:
+    """Indexed by its dates, if it has any, and then oldest row first."""
+    frame, dates = _dated(frame, None)
+    return frame if dates is None else frame.set_axis(dates).sort_index(kind="stable")
+
+
+def find_column(columns: Iterable[Hashable], name: Hashable) -> Hashable | None:
+    """The column of that name or, failing that, the only one that differs from it just in letter case."""
+    if name in (columns := list(columns)):
+        return name
+    alike = [each for each in columns if str(each).casefold() == str(name).casefold()]
+    return alike[0] if len(alike) == 1 else None
 
 
 def _split_off(frame: pd.DataFrame, sequence: Hashable) -> tuple[pd.DataFrame, pd.Index]:

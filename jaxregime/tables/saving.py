@@ -240,6 +240,11 @@ def digest(*contents: Any) -> str:
     return found.hexdigest()
 
 
+def contents_of(result: Any) -> dict[str, Any]:
+    """The fields of a `Fit`, or of what holds one."""
+    return {name: vars(value) if name == "fit" else value for name, value in vars(result).items()}
+
+
 def dump(contents: Mapping[str, Any], file: BinaryIO) -> None:
     np.savez_compressed(file, **_entries(contents))
 

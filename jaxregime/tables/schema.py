@@ -19,7 +19,7 @@ from jaxregime.tables.columns import (
     learn_column,
 )
 from jaxregime.tables.families import FAMILIES, NODE, NORMAL
-from jaxregime.tables.rows import Data, Rows, arrange, show
+from jaxregime.tables.rows import Data, Rows, arrange, find_column, show
 from jaxregime.tables.specs import Spec
 
 MOST_ROWS_TIMES_REGIMES = 2 * 10**8
@@ -78,7 +78,11 @@ class Schema:
         # Columns that came without names have their positions as names.
         by_position = self.given and set(names) == set(range(len(names)))
         rows = arrange(data, self.sequence, list(range(len(names))) if by_position else names)
-        require_columns(rows, names, "the model")
+        if lacking := [name for name in names if name not in rows.frame.columns]:
+            others = [name for name in rows.frame.columns if name not in names]
+            found = {find_column(others, name): name for name in lacking}
+            rows = dataclasses.replace(rows, frame=rows.frame.rename(columns=found))
+            require_columns(rows, names, "the model")
         return rows
 
     def covariates(self, rows: Rows) -> np.ndarray:

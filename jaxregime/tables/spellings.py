@@ -1,9 +1,13 @@
 """Dates and numbers from text. Cells are indexed by their line in a file, and are NaN where missing."""
 
+import contextlib
+
 import pandas as pd
 
+_SAMPLE = 1000  # cells that tell what a column holds
 _TIME = r"(?:[ T]\s*(\d{1,2}:\d\d.*))?"
 _NUMERIC_DATE = rf"(\d{{1,4}})[-/.] ?(\d{{1,2}})[-/.] ?(\d{{1,4}}){_TIME}"
+_ISO_DATE = r"\d{4}-\d\d-\d\d(?:[ T]\d\d:\d\d[-+:.\dZ]*)?"
 _MONTH_NAME = r"(?i)(?=.*\d)(?:.*[^a-z])?(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}\W.*\d"
 _MIDNIGHT_IN_A_ZONE = r"[ T]00:00:00(?:Z|[-+]\d\d:?\d\d)$"
 _ZONE = r":\d\d(?:\.\d+)?\s*(?:Z|[-+]\d\d:?\d\d)$"
@@ -20,7 +24,8 @@ def _refuse(cells: pd.Series, wrong: pd.Series, cause: str) -> None:
 
 
 def _mostly(cells: pd.Series, pattern: str) -> bool:
-    return bool(cells.dropna().str.fullmatch(pattern).mean() > 0.5)
+    known = cells.dropna()
+    return bool(known.iloc[:: len(known) // _SAMPLE + 1].str.fullmatch(pattern).mean() > 0.5)
 
 
 def _timestamps(text: pd.Series, format: str) -> pd.Series:
@@ -55,7 +60,8 @@ def parse_dates(cells: pd.Series) -> pd.Series | None:
     if cells.isna().all():
         return None
     if _mostly(cells, _NUMERIC_DATE) and not _mostly(cells, r"\d{1,3}\.\d{3}\.\d{3}"):
-        dates = _numeric_dates(cells)
+        is_iso = cells.str.fullmatch(_ISO_DATE, na=True).all()  # which pandas reads many times faster
+        dates = _timestamps(cells, "ISO8601") if is_iso else _numeric_dates(cells)
     elif _mostly(cells, _MONTH_NAME) or _mostly(cells, r"\d{4}-\d\d"):
         dates = _timestamps(cells, "mixed")
     elif "date" in str(cells.name).lower() and _mostly(cells, r"\d{8}"):
@@ -75,6 +81,9 @@ def _as_floats(bare: pd.Series, mark: str) -> pd.Series:
 
 def parse_numbers(cells: pd.DataFrame, separator: str) -> pd.DataFrame:
     """Columns that mostly hold numbers become floats. The whole file has one decimal mark."""
+    if separator != ";":
+        with contextlib.suppress(ValueError):  # plain numbers throughout leave nothing in doubt
+            return cells.astype(float)
     bare = cells.replace({_DECORATION: "", "\N{MINUS SIGN}": "-", r"^\((.*)\)$": r"-\1"}, regex=True).astype(
         object
     )

@@ -1,4 +1,4 @@
-"""A fit as text."""
+"""What a fit's summary says."""
 
 from typing import TYPE_CHECKING
 
@@ -7,6 +7,7 @@ import pandas as pd
 
 from jaxregime.learn.ordering import NEARLY_EMPTY_ROWS
 from jaxregime.tables.columns import CategoricalColumn, Column
+from jaxregime.tables.display import Report, Table, table
 from jaxregime.tables.estimates import point_estimates
 
 if TYPE_CHECKING:
@@ -35,18 +36,18 @@ def _columns(fit: "Fit") -> str:
     return "\n".join(f"{name}: {role}" for name, role in roles)
 
 
-def _parameters(fit: "Fit") -> str | None:
+def _parameters(fit: "Fit") -> Table | None:
     """For models that the other sections do not spell out."""
     spec = fit.spec
     plain = all(column.family in ("gaussian", "diagonal_gaussian") for column in fit.schema.continuous)
     if plain and not (spec.lags or spec.regressors or fit.parameters.logit):
         return None
-    table = point_estimates(fit)
-    shown = table[~table.index.str.match("emission_probs|hazards|transition_probs")]
-    return shown.to_string(float_format="{:.5g}".format, max_rows=_MOST_PARAMETERS)
+    every = point_estimates(fit)
+    shown = every[~every.index.str.match("emission_probs|hazards|transition_probs")]
+    return table(shown, "{:.5g}", max_rows=_MOST_PARAMETERS)
 
 
-def _by_regime(fit: "Fit") -> str:
+def _by_regime(fit: "Fit") -> Table:
     marginals, continuous = fit.marginals, [column.name for column in fit.schema.continuous]
     labels, lines = (
         [("share of rows", "")],
@@ -55,7 +56,7 @@ def _by_regime(fit: "Fit") -> str:
     for (name, item), values in zip(marginals.columns, marginals.to_numpy().T, strict=True):
         labels.append((str(name), str(item)))
         lines.append([f"{x:.5g}" if name in continuous else f"{x:.3f}" for x in values])
-    return pd.DataFrame(lines, pd.MultiIndex.from_tuples(labels), marginals.index).to_string(max_rows=200)
+    return table(pd.DataFrame(lines, pd.MultiIndex.from_tuples(labels), marginals.index), max_rows=200)
 
 
 def _edges(fit: "Fit") -> str:
@@ -80,7 +81,7 @@ def _cautions(fit: "Fit") -> list[str]:
     return cautions
 
 
-def summarise(fit: "Fit") -> str:
+def summarise(fit: "Fit") -> Report:
     objectives = fit.starts["objective"].to_numpy()
     agreeing = np.sum(np.abs(objectives - fit.trace[-1]) <= _SAME_OBJECTIVE)
     head = (
@@ -97,20 +98,18 @@ def summarise(fit: "Fit") -> str:
     regressed = ", with lags and regressors at their means" * bool(fit.spec.lags or fit.spec.regressors)
     driven = driven if fit.spec.duration is None else f" when a spell ends{driven}"
     several = fit.selection is not None and fit.selection.index.nlevels > 1
-    sections = {
+    sections: dict[str, str | Table | None] = {
         "Columns": _columns(fit),
         f"Regimes{regressed * (not fit.spec.mean_adjusted)}": _by_regime(fit),
         "Parameters": _parameters(fit),
         "Networks, with -- where the data cannot tell the direction": _edges(fit)
         if fit.spec.networks
         else None,
-        "Durations, in rows": None
-        if fit.spec.duration is None
-        else fit.durations.to_string(float_format="{:.2f}".format),
-        f"Transitions{driven}": fit.transitions.to_string(float_format="{:.3f}".format),
+        "Durations, in rows": None if fit.spec.duration is None else table(fit.durations, "{:.2f}"),
+        f"Transitions{driven}": table(fit.transitions),
         "Choice of model" if several else "Number of regimes": None
         if fit.selection is None
-        else fit.selection.to_string(float_format="{:.1f}".format),
+        else table(fit.selection, "{:.1f}"),
         "Cautions": "\n".join(_cautions(fit)),
     }
-    return "\n\n".join([head, *(f"{title}\n{text}" for title, text in sections.items() if text)])
+    return Report(head, sections)

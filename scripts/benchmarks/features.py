@@ -5,6 +5,7 @@ A contender takes a `Sample`, does what a user does once, and returns the call t
 
 import contextlib
 import io
+import os
 import tempfile
 from functools import partial
 from pathlib import Path
@@ -258,11 +259,14 @@ def from_file(who, sample):
     path = Path(folder.name) / "returns.csv"
     frame(sample.normal).rename_axis("date").to_csv(path)
 
+    os.environ["XDG_CACHE_HOME"] = folder.name  # an empty compilation cache
+
     def command():
         from jaxregime.cli import app
 
         with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
-            app(["--cache", folder.name, "fit", str(path), "--regimes", "2"], standalone_mode=False)
+            app(["fit", str(path), "--regimes", "2"], standalone_mode=False)
+        return folder
 
     def script():
         import pandas as pd

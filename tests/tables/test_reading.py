@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxregime as jxr
+from jaxregime.tables import reading
 
 CLEAN = "Date,Close,Volume\n2020-01-02,1234.5,7\n2020-01-03,-2.25,\n2020-01-13,3,9\n"
 SAVED = {
@@ -88,3 +89,50 @@ def test_vendors_files_read_as_saved(data_folder):
         assert len(table) > 250
         assert table.index.to_series().diff().dt.days.dropna().between(1, 7).all()
         assert table.iloc[:, 0].pct_change().abs().max() < 0.5
+
+
+@pytest.mark.parametrize("ending", ["xlsx", "parquet"])
+@pytest.mark.parametrize("as_text", [False, True])
+def test_spreadsheets_and_parquet_give_the_clean_table(tmp_path, ending, as_text):
+    clean, path = read(tmp_path, CLEAN), tmp_path / f"prices.{ending}"
+    saved = clean.iloc[::-1].reset_index()
+    if as_text:
+        saved = saved.assign(Date=saved["Date"].dt.strftime("%d.%m.%Y"), Close=["3", "-2.25", "$1,234.50"])
+    if ending == "xlsx":
+        with pd.ExcelWriter(path) as book:
+            saved.to_excel(book, index=False, startrow=2)
+            book.sheets["Sheet1"]["A1"] = "Daily prices"
+    else:
+        saved.to_parquet(path)
+    pd.testing.assert_frame_equal(jxr.read_table(path), clean, check_index_type=False, check_dtype=False)
+
+
+def test_a_sheet_is_never_guessed_and_a_stray_word_is_named(tmp_path):
+    with pd.ExcelWriter(path := tmp_path / "book.xlsx") as book:
+        pd.DataFrame({"x": [1.5, 2.5]}).to_excel(book, sheet_name="one", index=False)
+        pd.DataFrame({"x": [1.5, "closed", 2]}).to_excel(book, sheet_name="two", index=False)
+    with pytest.raises(ValueError, match="'one', 'two' all hold cells"):
+        jxr.read_table(path)
+    assert jxr.read_table(path, sheet="one")["x"].tolist() == [1.5, 2.5]
+    with pytest.raises(ValueError, match="'x' holds 'closed' on line 3"):
+        jxr.read_table(path, sheet="two")
+
+
+@pytest.mark.parametrize("ending", ["xlsx", "parquet"])
+def test_a_file_of_another_kind_than_its_ending_gets_a_message(tmp_path, ending):
+    (path := tmp_path / f"prices.{ending}").write_text(CLEAN)
+    with pytest.raises(ValueError, match=rf"prices\.{ending}: .*not a (spreadsheet|parquet)"):
+        jxr.read_table(path)
+
+
+def test_a_table_past_the_limits_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(reading, "MOST_COLUMNS", 2)
+    with pytest.raises(ValueError, match="3 columns; the limit is 2"):
+        read(tmp_path, CLEAN)
+    zeros = pd.DataFrame({"x": np.zeros(5000)})
+    zeros.to_excel(tmp_path / "packed.xlsx", index=False)
+    zeros.to_parquet(tmp_path / "packed.parquet")
+    monkeypatch.setattr(reading, "MOST_BYTES", 39_000)
+    for path in tmp_path.glob("packed.*"):
+        with pytest.raises(ValueError, match="past the limit"):
+            jxr.read_table(path)
