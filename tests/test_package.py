@@ -1,6 +1,7 @@
 import ast
 import json
 import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -8,9 +9,12 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
+import jaxregime
 from jaxregime.cli import app
+from jaxregime.studies.demo import apple_prices
 
 ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 LAYERS = [
     "kernels",
     "graphs",
@@ -65,14 +69,44 @@ def test_the_demo():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name
+    "page", [page for page in PAGES if "```" in page.read_text()], ids=lambda page: page.name
 )
 def test_the_code_in_the_manual_runs(page, tmp_path):
-    code = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+    """Its Python and its `jaxregime` commands, in one process. A download stands in for the reader's file."""
+    apple_prices().rename("Adj Close").loc["2008-11":].to_csv(tmp_path / "prices.csv")
+    code = ["from jaxregime.cli import app"]
+    for language, block in re.findall(r"```(python|sh)\n(.*?)```", page.read_text(), re.DOTALL):
+        commands = [
+            shlex.split(line, comments=True)
+            for line in re.findall(r"^(?:\.venv/bin/)?jaxregime (.*)", block, re.MULTILINE)
+        ]
+        code += (
+            [block]
+            if language == "python"
+            else [f"assert not app({words}, standalone_mode=False)" for words in commands]
+        )
     result = subprocess.run(
-        [sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True, check=False
+        [sys.executable, "-c", "\n".join(code)], cwd=tmp_path, capture_output=True, text=True, check=False
     )
     assert result.returncode == 0, result.stderr
+
+
+def test_the_manuals_links_lead_somewhere():
+    for page in PAGES:
+        for target, heading in re.findall(r"\]\(([^)#:]*)(?:#([^)]*))?\)", page.read_text()):
+            linked = page.parent / target if target else page
+            assert linked.exists(), (page.name, target)
+            if heading:
+                titles = re.findall(r"^#+ (.*)", linked.read_text().lower(), re.MULTILINE)
+                assert heading in [re.sub(r"[^\w -]", "", x).replace(" ", "-") for x in titles], (
+                    page.name,
+                    heading,
+                )
+
+
+def test_the_api_page_lists_every_public_name():
+    listed = set(re.findall(r"`(\w+)", (ROOT / "docs" / "api.md").read_text()))
+    assert set(jaxregime.__all__) <= listed
 
 
 @pytest.mark.slow
@@ -87,27 +121,31 @@ def test_the_posters_experiment(tmp_path):
     assert figure.stat().st_size > 10_000
 
 
+SMALLER = {
+    "sp500_durations": {"DRAWS = .*": "DRAWS = 20", "draws=DRAWS": "draws=DRAWS, warmup=20"},
+    "synthetic_study": {
+        "SAMPLES = .*": "SAMPLES = 2",
+        r"powers=\[0.8\]": "powers=[0.8], models={'HMM': jxr.hmm(2), 'GBN-HMM': jxr.gbn_hmm(2, 'z')}",
+    },
+    "trading_study": {"REGIMES = .*": "REGIMES = [2]", "START = .*": "START = 2007"},
+    "volatility_regimes": {
+        "SWEEPS = .*": "SWEEPS = 20",
+        "PARTICLES = .*": "PARTICLES = 8",
+        '"2016":': '"2018-07":',
+    },
+}
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("notebook", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.name)
 def test_the_notebooks_run(notebook, tmp_path):
     cells = json.loads(notebook.read_text())["cells"]
     code = "\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code")
     code = code.replace("%matplotlib inline", "")
-    for small in (
-        "DRAWS = 20",
-        "SAMPLES = 2",
-        "REGIMES = [2]",
-        "START = 2007",
-        "SWEEPS = 20",
-        "PARTICLES = 8",
-    ):
-        code = re.sub(rf"^{small.split()[0]} = .*", small, code, flags=re.MULTILINE)
-    for whole, small in {
-        "draws=DRAWS": "draws=DRAWS, warmup=20",
-        '.loc["2016":]': '.loc["2018-07":]',
-        "powers=[0.8]": "powers=[0.8], models={'HMM': jxr.hmm(2), 'GBN-HMM': jxr.gbn_hmm(2, 'z')}",
-    }.items():
-        code = code.replace(whole, small)
+    assert any("image/png" in shown.get("data", ()) for cell in cells for shown in cell.get("outputs", ()))
+    for whole, small in SMALLER[notebook.stem].items():
+        code, count = re.subn(whole, small, code)
+        assert count, whole
     result = subprocess.run(
         [sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True, check=False
     )

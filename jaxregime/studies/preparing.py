@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from jaxregime.studies.indicators import INDICATOR_CUTS, as_prices, indicators
-from jaxregime.tables.columns import MOST_WHOLE_NUMBER_LEVELS, as_numbers
+from jaxregime.tables.columns import MOST_WHOLE_NUMBER_LEVELS, as_numbers, distinct
 from jaxregime.tables.posterior import Posterior
 from jaxregime.tables.result import Fit
 from jaxregime.tables.rows import Data, Rows, arrange, by_date, find_column, show
@@ -73,12 +73,12 @@ def _wanders(values: np.ndarray) -> bool:
 def _role(rows: Rows, name: Hashable) -> tuple[Hashable | None, str]:
     """The column to model for this one, if any, and why."""
     cells = rows.frame[name].dropna()
-    if (distinct := cells.nunique()) < 2:
+    if (count := len(distinct(rows, name))) < 2:
         return None, "it never changes"
     if cells.dtype.kind == "M":
         return None, "it holds other dates"
     if cells.dtype.kind not in "iuf":
-        if distinct > max(len(cells) / 2, MOST_WHOLE_NUMBER_LEVELS):
+        if count > max(len(cells) / 2, MOST_WHOLE_NUMBER_LEVELS):
             return None, "its text is mostly different in each row"
         spellings = cells.drop_duplicates().astype(str)
         if (alike := spellings[spellings.str.casefold().duplicated(keep=False)]).size:
@@ -93,7 +93,7 @@ def _role(rows: Rows, name: Hashable) -> tuple[Hashable | None, str]:
     longest = longest[~np.isnan(longest)]
     if len(steps := np.diff(longest)) > 2 and steps[0] and np.allclose(steps, steps[0], 1e-6, 0):
         return None, "it counts the rows"
-    if distinct > MOST_WHOLE_NUMBER_LEVELS and _wanders(longest):
+    if count > MOST_WHOLE_NUMBER_LEVELS and _wanders(longest):
         return derived(RETURN if cells.min() > 0 else CHANGE, name), "its level trends or wanders"
     return name, ""
 

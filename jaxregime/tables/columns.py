@@ -127,9 +127,17 @@ def _few_whole_numbers(values: np.ndarray) -> bool:
     )
 
 
+def distinct(rows: Rows, name: Hashable) -> list:
+    cells = rows.frame[name]
+    try:
+        return cells.dropna().unique().tolist()
+    except TypeError:
+        rows.refuse(name, ~cells.map(pd.api.types.is_hashable).to_numpy(bool), "which is not a single value")
+        raise
+
+
 def _text_levels(rows: Rows, name: Hashable, insisted: bool) -> list:
-    cells = rows.frame[name].dropna()
-    levels = cells.unique().tolist()
+    cells, levels = rows.frame[name].dropna(), distinct(rows, name)
     if not insisted:
         numeric = pd.to_numeric(pd.Series(levels, dtype=object), errors="coerce").dropna().to_numpy(float)
         if len(numeric) > len(levels) / 2 and not _few_whole_numbers(numeric):

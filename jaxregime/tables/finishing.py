@@ -28,17 +28,22 @@ _MOST_CELLS_IN_LOGS = 2**16
 Review = tuple[Any, Any]  # the log likelihood, and the smoothed probabilities
 
 
-@functools.partial(jax.jit, compiler_options=QUICK_TO_COMPILE)
-def _review_in_logs(model: RegimeModel, series: Series) -> Review:
-    result = markov.smooth_regimes(model, series, in_logs=True)
+def _smoothed(model: RegimeModel, series: Series, in_logs: bool) -> Review:
+    result = markov.smooth_regimes(model, series, in_logs=in_logs)
     return result.log_likelihood, result.smoothed
+
+
+# Compiled apart from the smoother, so that the filtered probabilities are never written out.
+_review_in_logs = jax.jit(functools.partial(_smoothed, in_logs=True), compiler_options=QUICK_TO_COMPILE)
+_review_scaled = jax.jit(functools.partial(_smoothed, in_logs=False))
 
 
 def _review(model: RegimeModel, series: Series) -> Review:
-    if model.duration is None and len(series.valid) * model.emission.states**2 <= _MOST_CELLS_IN_LOGS:
-        return _review_in_logs(model, series)
-    result = smooth_regimes(model, series)
-    return result.log_likelihood, result.smoothed
+    if model.duration is not None:
+        result = smooth_regimes(model, series)
+        return result.log_likelihood, result.smoothed
+    is_small = len(series.valid) * model.emission.states**2 <= _MOST_CELLS_IN_LOGS
+    return (_review_in_logs if is_small else _review_scaled)(model, series)
 
 
 def _as_fit(candidate: Candidate, model: RegimeModel, review: Review, **record: Any) -> Fit:

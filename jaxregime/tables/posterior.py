@@ -87,6 +87,7 @@ class Posterior:
         r_hat, effective = self.estimates["r_hat"].fillna(np.inf), self.estimates["ess"].fillna(0)
         modes = [int(np.bincount(counts).argmax()) for counts in self._counts]
         error = 0.0 if self.history is None else self.history.standard_error
+        longer = "warmup and draws" if self.history is None else "draws"
         found = {
             f"The chains' likeliest numbers of regimes differ: {modes}. Raise warmup and draws.": len(
                 set(modes)
@@ -95,7 +96,7 @@ class Posterior:
             f"The log marginal likelihood has a standard error of {error:.2f}. Raise draws.": error
             > MOST_EVIDENCE_ERROR,
             f"The chains disagree: R-hat is {r_hat.max():.3f} for {r_hat.idxmax()}, and should be "
-            f"at most {MOST_R_HAT}. Raise warmup and draws, or try fewer regimes.": r_hat.max() > MOST_R_HAT,
+            f"at most {MOST_R_HAT}. Raise {longer}, or try fewer regimes.": r_hat.max() > MOST_R_HAT,
             f"The draws of {effective.idxmin()} are worth {effective.min():.0f} independent ones, and "
             f"should be worth {FEWEST_EFFECTIVE_DRAWS}. Raise draws.": effective.min()
             < FEWEST_EFFECTIVE_DRAWS,

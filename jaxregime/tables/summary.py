@@ -53,8 +53,10 @@ def _by_regime(fit: "Fit") -> Table:
         [("share of rows", "")],
         [[f"{share:.3f}" for share in fit.occupancy / fit.occupancy.sum()]],
     )
+    # pandas takes False for 0, if another column has that level.
+    levels = {column.name: {level: level for level in column.levels} for column in fit.schema.categorical}
     for (name, item), values in zip(marginals.columns, marginals.to_numpy().T, strict=True):
-        labels.append((str(name), str(item)))
+        labels.append((str(name), str(levels.get(name, {}).get(item, item))))
         lines.append([f"{x:.5g}" if name in continuous else f"{x:.3f}" for x in values])
     return table(pd.DataFrame(lines, pd.MultiIndex.from_tuples(labels), marginals.index), max_rows=200)
 

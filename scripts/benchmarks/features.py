@@ -20,6 +20,7 @@ MEANS, COVARIANCES = (
     np.tile(np.eye(COLUMNS), (REGIMES, 1, 1)),
 )
 ONE_START = {"restarts": 1, "max_iter": ITERATIONS, "tol": 0, "progress": False}
+WARM_UP = 40  # the iterations that our start takes where there is a Z
 SMALL_FIT = 200  # rows
 
 
@@ -99,7 +100,8 @@ def hmmlearn_fit(family, sample):
 
     kinds = {"gaussian": partial(hmm.GaussianHMM, covariance_type="full"), "poisson": hmm.PoissonHMM}
     values = sample.levels @ [[1], [4]] if family == "network" else sample.of(family)
-    options = {"n_iter": ITERATIONS, "tol": -np.inf, "implementation": "scaling", "random_state": 0}
+    iterations = ITERATIONS + WARM_UP * (family == "network")
+    options = {"n_iter": iterations, "tol": -np.inf, "implementation": "scaling", "random_state": 0}
     return lambda: kinds.get(family, hmm.CategoricalHMM)(REGIMES, **options).fit(values)
 
 

@@ -223,3 +223,19 @@ def test_constant_and_degenerate_arguments_compile(states, rows, levels):
     for smoothed, path in (jax.jit(run)(chain), jax.jit(lambda: run(chain))()):
         np.testing.assert_allclose(smoothed, 1 / states, rtol=1e-5)
         assert not path.any()
+
+
+@pytest.mark.parametrize(
+    ("stay", "spread"), [(0.9, 3), (0.9999, 0.05)], ids=["blocks forget their start", "they remember it"]
+)
+def test_long_blocks_give_what_the_plain_recursion_does(x64, stay, spread):
+    rng, rows = np.random.default_rng(0), 40_000
+    moves = stay * np.eye(3) + (1 - stay) * rng.dirichlet(np.ones(3), 3)
+    first = np.isin(np.arange(rows), [0, 5, 1000, 1400])  # in a block's head, middle and tail
+    chain = Chain(
+        log([0.2, 0.3, 0.5]), log(moves), spread * rng.normal(size=(rows, 3)), first, np.ones(rows, bool)
+    )
+    (found, trusted), expected = jax.jit(scaled.run_smoother)(chain), jax.jit(log_space.run_smoother)(chain)
+    assert trusted
+    for ours, plain in zip(found, expected, strict=True):
+        np.testing.assert_allclose(ours, plain, rtol=1e-9)

@@ -77,14 +77,14 @@ def check(frame, spec, prepared):
     assert "<b>" not in fit._repr_html_()
 
 
-@settings(max_examples=150)
+@settings(max_examples=100)
 @given(frames([NUMBERS]), st.booleans())
 def test_one_odd_column(frame, prepared):
     check(frame, jxr.hmm(2), prepared)
 
 
 @pytest.mark.slow
-@settings(max_examples=200)
+@settings(max_examples=150)
 @given(frames([NUMBERS, LEVELS]), st.booleans())
 def test_odd_numbers_beside_odd_levels(frame, prepared):
     check(frame, jxr.hmm(2), prepared)

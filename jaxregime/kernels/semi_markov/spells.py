@@ -48,14 +48,18 @@ class Spells(NamedTuple):
         return self.log_initial.shape[1]
 
     @property
+    def restarts(self) -> Bool[Array, " T"]:
+        return self.first | ~self.valid
+
+    @property
     def positions(self) -> Int[Array, " T"]:
         """Each row's number within its series."""
         number = jnp.arange(len(self.first), dtype=jnp.int32)
-        return number - lax.cummax(jnp.where(self.first | ~self.valid, number, 0))
+        return number - lax.cummax(jnp.where(self.restarts, number, 0))
 
     @property
     def rows(self) -> Rows:
-        restart = self.first | ~self.valid
+        restart = self.restarts
         log_emission = jnp.where(self.valid[:, None], self.log_emission, 0)
         return Rows(log_emission, self.valid, restart, jnp.roll(restart, -1), self.choices, self.log_driver)
 

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from jaxregime.kernels.arithmetic import long_sum, row_sum, safe_divide
-from jaxregime.kernels.execution import within_memory
+from jaxregime.kernels.arithmetic import SHORT_AXIS, long_sum, row_sum, safe_divide
+from jaxregime.kernels.execution import stored, within_memory
 from jaxregime.parts.base import as_floats
 from jaxregime.parts.conjugate import draw_regression
 from jaxregime.parts.emissions.base import AbstractEmission, Marginals, Weights
@@ -52,6 +52,10 @@ class DiagonalGaussian(AbstractEmission):
     def width(self) -> int:
         return self.means.shape[1]
 
+    def _cells_each(self, series: Series) -> int:
+        """The terms of a few columns are added up as they are made, and take no memory."""
+        return series.values.size * (self.width > SHORT_AXIS)
+
     def log_prob(self, series: Series) -> Float[Array, "T K"]:
         def in_regime(parameters: tuple[Array, Array, Array]) -> Float[Array, " T"]:
             mean, precision, log_constant = (x[None] for x in parameters)
@@ -59,7 +63,7 @@ class DiagonalGaussian(AbstractEmission):
             return -0.5 * row_sum(jnp.where(series.observed, terms, 0))
 
         parameters = (self.means, 1 / self.variances, jnp.log(2 * math.pi * self.variances))
-        return within_memory(jax.vmap(in_regime), parameters, cells_each=series.values.size).T
+        return within_memory(jax.vmap(in_regime), parameters, cells_each=self._cells_each(series)).T
 
     def sample(self, key: PRNGKeyArray, regime: Int[Array, ""], given: Inputs = NO_INPUTS) -> Row:
         noise = jax.random.normal(key, (self.width,), self.means.dtype)
@@ -69,7 +73,7 @@ class DiagonalGaussian(AbstractEmission):
         return Marginals(self.means, self.variances)
 
     def maximise(self, series: Series, weights: Weights, prior: Prior, search: Array | bool) -> Self:
-        columns = series.values.T
+        columns = stored(series.values.T)
 
         def in_regime(weight: Float[Array, " T"]) -> tuple[Array, Array]:
             weight = weight[None] if series.value_gaps is None else weight[None] * series.observed.T
@@ -80,7 +84,9 @@ class DiagonalGaussian(AbstractEmission):
             variance = (scatter + prior.variance * prior.noise_variance) / (total + prior.variance)
             return mean, jnp.where(total > 0, variance, prior.noise_variance)
 
-        means, variances = within_memory(jax.vmap(in_regime), weights.regimes.T, cells_each=columns.size)
+        means, variances = within_memory(
+            jax.vmap(in_regime), stored(weights.regimes.T), cells_each=self._cells_each(series)
+        )
         return self.replace(means=means, variances=jnp.where(collapsed(variances, prior), jnp.nan, variances))
 
     def drawn(self, series: Series, weights: Weights, prior: Prior, key: PRNGKeyArray) -> Self:

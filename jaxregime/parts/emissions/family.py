@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from jaxregime.kernels.arithmetic import long_sum, row_sum, safe_divide
+from jaxregime.kernels.execution import stored
 from jaxregime.parts.base import as_floats
 from jaxregime.parts.emissions.base import AbstractEmission, Marginals, Weights
 from jaxregime.parts.emissions.diagonal_gaussian import collapsed, log_variance_prior
@@ -136,7 +137,7 @@ class AbstractFamily(AbstractEmission):
     def _weighted(self, series: Series, weights: Weights) -> tuple[Array, Array, Array, Array, Array]:
         """The values, [C, T], their weights, [K, C, T], and the total, mean and variance, [K, C]."""
         values, observed = self._cells(series)
-        weight = weights.regimes.T[:, None] * observed[None]
+        weight = stored(weights.regimes.T)[:, None] * observed[None]
         total = long_sum(weight)
         mean = safe_divide(long_sum(weight * values[None]), total)
         variance = safe_divide(long_sum(weight * (values[None] - mean[..., None]) ** 2), total)
