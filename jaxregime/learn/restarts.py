@@ -78,7 +78,7 @@ def _climb(
     capacity = 1 << max(settings.max_iter, MAX_ITER).bit_length()  # so that max_iter rarely recompiles
     given = (start, series, settings.prior, settings.max_iter, settings.tol)
     compiled: Any = _quick_climb if settings.brief else climb
-    run = partial(compile_ahead, compiled) if ahead else compiled
+    run: Any = partial(compile_ahead, compiled) if ahead else compiled
     return run(*given, optimiser=settings.optimiser, capacity=capacity, ages=ages)
 
 

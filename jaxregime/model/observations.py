@@ -123,7 +123,8 @@ def taken_rows(model: RegimeModel, series: Series, rows: Int[np.ndarray, " taken
         log_jacobian=np.asarray(series.log_jacobian),
         describe="row {}".format,
     )
-    return dataclasses.replace(whole, first=first & (rows >= 0), valid=rows >= 0)
+    valid: Any = rows >= 0
+    return dataclasses.replace(whole, first=first & valid, valid=valid)
 
 
 def _refuse_cells(wrong: np.ndarray, cells: np.ndarray, name: str, cause: str) -> None:

@@ -49,7 +49,7 @@ def wrapped_panels(count: int, each: tuple[float, float], **options: Any) -> tup
     return made, grid[:count]
 
 
-def colour(regime: int) -> np.ndarray:
+def colour(regime: int) -> Any:
     """Past eight regimes the colours come again, each time paler."""
     turn, position = divmod(regime, len(_COLOURS))
     return 1 - (1 - np.array(colors.to_rgb(_COLOURS[position]))) * 0.55**turn

@@ -17,7 +17,7 @@ from jaxregime.tables.result import Fit
 from jaxregime.tables.rows import Data, Rows, arrange, by_date, find_column, show
 
 RETURN, CHANGE = "% return", "change"
-_DERIVED = re.compile(f"({'|'.join([RETURN, CHANGE, *INDICATOR_CUTS])}) of (.*)", re.DOTALL)
+_DERIVED = re.compile(f"({'|'.join([RETURN, CHANGE, *map(str, INDICATOR_CUTS)])}) of (.*)", re.DOTALL)
 _CLOSES = ("adjclose", "adjustedclose", "close", "closelast", "price")  # the first one found is used
 _LONGEST_CLOSURE = 3  # rows without a value that a return or a change still spans
 _SPAN = 16  # rows, over which a random walk moves four times as far as over one

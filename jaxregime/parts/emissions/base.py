@@ -145,6 +145,18 @@ class AbstractEmission(AbstractPart):
         )
 
 
+class AbstractWithMeans(AbstractEmission):
+    means: eqx.AbstractVar[Float[Array, "K C"]]
+
+    @property
+    def regimes(self) -> int:
+        return len(self.means)
+
+    @property
+    def width(self) -> int:
+        return self.means.shape[1]
+
+
 class AbstractDiscrete(AbstractEmission):
     """A family for all of the categorical columns, any of which can drive the transitions."""
 

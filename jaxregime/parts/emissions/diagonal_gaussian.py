@@ -12,7 +12,7 @@ from jaxregime.kernels.arithmetic import SHORT_AXIS, long_sum, row_sum, safe_div
 from jaxregime.kernels.execution import stored, within_memory
 from jaxregime.parts.base import as_floats
 from jaxregime.parts.conjugate import draw_regression
-from jaxregime.parts.emissions.base import AbstractEmission, Marginals, Weights
+from jaxregime.parts.emissions.base import AbstractWithMeans, Marginals, Weights
 from jaxregime.parts.prior import Prior
 from jaxregime.parts.series import NO_INPUTS, Inputs, Row, Series, Units
 from jaxregime.parts.supports import Positive, Real
@@ -31,7 +31,7 @@ def log_variance_prior(variances: Array, noise: Array, prior: Prior) -> Array:
     return 0.5 * prior.variance * (jnp.log(ratio) - ratio + 1)
 
 
-class DiagonalGaussian(AbstractEmission):
+class DiagonalGaussian(AbstractWithMeans):
     means: Float[Array, "K C"] = eqx.field(converter=as_floats)
     variances: Float[Array, "K C"] = eqx.field(converter=as_floats)
 
@@ -43,14 +43,6 @@ class DiagonalGaussian(AbstractEmission):
                 "Means and variances take the shape [regimes, columns]; "
                 f"got {self.means.shape} and {self.variances.shape}."
             )
-
-    @property
-    def regimes(self) -> int:
-        return len(self.means)
-
-    @property
-    def width(self) -> int:
-        return self.means.shape[1]
 
     def _cells_each(self, series: Series) -> int:
         """The terms of a few columns are added up as they are made, and take no memory."""

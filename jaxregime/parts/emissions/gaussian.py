@@ -15,7 +15,7 @@ from jaxregime.kernels.execution import MOST_CELLS_AT_ONCE, within_memory
 from jaxregime.kernels.factors import Factors, factorise
 from jaxregime.parts.base import as_floats
 from jaxregime.parts.conjugate import draw_regression
-from jaxregime.parts.emissions.base import AbstractEmission, Marginals, Weights
+from jaxregime.parts.emissions.base import AbstractWithMeans, Marginals, Weights
 from jaxregime.parts.emissions.diagonal_gaussian import collapsed
 from jaxregime.parts.prior import Prior
 from jaxregime.parts.series import NO_INPUTS, Inputs, Row, Series, Units
@@ -110,7 +110,7 @@ def log_covariance_prior(covariances: Float[Array, "K C C"], prior: Prior) -> Fl
     return 0.5 * prior.variance * (jnp.log(diagonal).sum() - ratio.sum() + diagonal.size)
 
 
-class Gaussian(AbstractEmission):
+class Gaussian(AbstractWithMeans):
     means: Float[Array, "K C"] = eqx.field(converter=as_floats)
     covariances: Float[Array, "K C C"] = eqx.field(converter=as_floats)
 
@@ -122,14 +122,6 @@ class Gaussian(AbstractEmission):
                 "Means and covariances take the shapes [regimes, columns] and [regimes, columns, columns]; "
                 f"got {self.means.shape} and {self.covariances.shape}."
             )
-
-    @property
-    def regimes(self) -> int:
-        return len(self.means)
-
-    @property
-    def width(self) -> int:
-        return self.means.shape[1]
 
     def _cells_each(self, series: Series) -> int:
         return series.values.size * (1 if series.value_gaps is None else self.width)

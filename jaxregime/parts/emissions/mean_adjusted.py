@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from jaxregime.kernels.arithmetic import contract
 from jaxregime.parts.base import as_floats
-from jaxregime.parts.emissions.base import AbstractEmission, Marginals, Weights
+from jaxregime.parts.emissions.base import AbstractWithMeans, Marginals, Weights
 from jaxregime.parts.emissions.gaussian import Gaussian, log_covariance_prior
 from jaxregime.parts.emissions.regression import Regression
 from jaxregime.parts.prior import Prior
@@ -19,7 +19,7 @@ from jaxregime.parts.supports import Covariance, Real
 MOST_STATES = 1024
 
 
-class MeanAdjustedAR(AbstractEmission):
+class MeanAdjustedAR(AbstractWithMeans):
     """y(t) - means[s(t)] = ar[s(t), 0] @ (y(t - 1) - means[s(t - 1)]) + ... + noise.
 
     A row depends on P + 1 regimes. They make up its state, as the digits of a number in base K, latest last.
@@ -36,14 +36,6 @@ class MeanAdjustedAR(AbstractEmission):
                 f"{self.regimes} regimes and {self.lags} mean-adjusted lags make {self.states:,} states, "
                 f"which is past the limit of {MOST_STATES:,}. Use fewer of either, or plain lags."
             )
-
-    @property
-    def regimes(self) -> int:
-        return len(self.means)
-
-    @property
-    def width(self) -> int:
-        return self.means.shape[1]
 
     @property
     def lags(self) -> int:
