@@ -92,8 +92,9 @@ def fit(
             spec = make_spec(model, regimes or "1-4", driver, emission=emission, cuts=cuts or None)
             if not spec.regimes and not bayesian:
                 raise ValueError("--regimes unknown needs --bayesian.")
-            owner = None if sequence is None else prepared.frame.columns[-1]
-            fitted = fit_as_asked(prepared.frame, spec, regimes is None, bayesian, sequence=owner, seed=seed)
+            fitted = fit_as_asked(
+                prepared.frame, spec, regimes is None, bayesian, sequence=prepared.sequence, seed=seed
+            )
             reports.report_fit(output, fitted, prepared)
         if save is not None:
             saving.dump(saving.contents_of(fitted), contents := io.BytesIO())

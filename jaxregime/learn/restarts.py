@@ -25,7 +25,7 @@ _HEATS = ((10, 3), (WARM_UP - 10, 1))  # iterations, and how many starts then go
 
 _SAMPLED_RUNS, _RUN = 256, 512
 _rough_start = jax.jit(rough_start, static_argnames="forbids", compiler_options=QUICK_TO_COMPILE)
-_QUICK_CELLS = 2**16  # a batch of fewer is done in less time than the better code takes to compile
+_QUICK_CELLS = 2**15  # a batch of fewer is done in less time than the better code takes to compile
 _quick_climb = jax.jit(
     climb, static_argnames=("optimiser", "capacity", "ages"), compiler_options=QUICK_TO_COMPILE
 )

@@ -28,6 +28,7 @@ class Prepared(NamedTuple):
     frame: pd.DataFrame  # what a model takes
     sources: pd.DataFrame  # the columns that others were derived from, to draw beside them
     notes: list[str]  # what became of each column
+    sequence: Hashable | None  # the column of `frame` that separates its series
 
 
 def derived(kind: str, name: Hashable) -> str:
@@ -54,6 +55,15 @@ def prices_in(table: pd.DataFrame, name: Hashable | None = None) -> pd.Series:
         raise ValueError(f"No column is named Adj Close, Close or Price. There are {table.columns.tolist()}.")
     name = table.columns[0] if name is None else name
     return as_prices(table[name]).rename(name)
+
+
+def _in_order(table: pd.DataFrame) -> pd.DataFrame:
+    """By its dates or, failing those, by a column of years."""
+    table = by_date(table)
+    years = find_column(table.columns, "year") if isinstance(table.index, pd.RangeIndex) else None
+    if years is None or table[years].dtype.kind not in "iuf" or (table[years] % 1 != 0).any():
+        return table
+    return table.astype({years: int}).set_index(years).sort_index() if table[years].is_unique else table
 
 
 def _wanders(values: np.ndarray) -> bool:
@@ -135,6 +145,7 @@ def _derive(kind: str, cells: pd.Series) -> pd.Series:
 
 
 def _built(table: pd.DataFrame, sources: dict[Hashable, tuple[str | None, Hashable]]) -> pd.DataFrame:
+    table = table if table.index.is_unique else table.reset_index(drop=True)
     columns = [
         table[source] if kind is None else _derive(kind, table[source]) for kind, source in sources.values()
     ]
@@ -150,7 +161,7 @@ def prepare_columns(
     also: Sequence[Hashable] = (),
 ) -> Prepared:
     """The named columns, derived where the table lacks them. With none, those that `prepare` would choose."""
-    table = by_date(table)
+    table = _in_order(table)
     owner = None if sequence is None else column_named(table, sequence)
     rows = arrange(table, owner)
     names, notes = (list(names), []) if names else _chosen(rows)
@@ -163,16 +174,13 @@ def prepare_columns(
     if owner is None:
         frame = _built(rows.frame, sources)
     else:
-        parts = [
-            _built(own, sources).assign(_=key).rename(columns={"_": sequence})
-            for key, own in table.groupby(owner, sort=False)
-        ]
-        frame = pd.concat(parts)
+        parts = {key: _built(own, sources) for key, own in table.groupby(owner, sort=False)}
+        frame = pd.concat(parts, names=[sequence]).reset_index(level=0)
     notes.append(f"Modelled: {', '.join(map(show, sources))}.")
     if unused := [name for name in rows.frame.columns if name not in used]:
         notes.append(f"Not used: {', '.join(map(show, unused))}.")
     behind = dict.fromkeys(source for kind, source in sources.values() if kind and owner is None)
-    return Prepared(frame, rows.frame[list(behind)], notes)
+    return Prepared(frame, rows.frame[list(behind)], notes, sequence)
 
 
 def prepared_for(model: Fit | Posterior, table: pd.DataFrame) -> Prepared:

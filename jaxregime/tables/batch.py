@@ -74,7 +74,9 @@ def _kept(folder: Path, keys: Sequence[str], work: Work, numbers: list[int], mos
         saved |= saving.read(path, _unpacked)
     yield {number: saved[keys[number]] for number in numbers if keys[number] in saved}
     for block in _blocks(work, [number for number in numbers if keys[number] not in saved], cores(), most):
-        by_key = {keys[number]: outcome for number, outcome in block.items()}
+        by_key: Outcomes = {
+            keys[number]: outcome for number, outcome in block.items() if isinstance(outcome, Fit)
+        }
         saving.write(folder / f"fits-{uuid.uuid4().hex}.npz", _packed(by_key))
         yield block
 

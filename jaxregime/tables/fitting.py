@@ -92,9 +92,9 @@ def _fit_each(
     progress: bool = True,
     checkpoint: str | os.PathLike[str] | None = None,
     distributed: bool = False,
-    by_series: bool,
+    is_batch: bool,
 ) -> list[Fit]:
-    """`by_series` says what processes share out: the series of a data set, or else the data sets."""
+    """Processes share out a batch's data sets, or else the series of the one data set."""
     specs = as_list(spec) if start is None else [_one_model(spec, start)]
     if not isinstance(prior, Prior | None):
         raise TypeError(f"prior must be a jaxregime.Prior or None; got {prior!r}.")
@@ -110,7 +110,7 @@ def _fit_each(
         tol=float(tol),
         seed=check_count("seed", seed, least=0, most=2**63 - 1),
         progress=progress,
-        distributed=distributed and by_series,
+        distributed=distributed and not is_batch,
     )
     if (is_shared := distributed or checkpoint is not None) and settings.optimiser is not None:
         raise ValueError("checkpoint= and distributed= go with method='em'.")
@@ -138,8 +138,14 @@ def _fit_each(
         def work(numbers: list[int]) -> list[Fit | str]:
             return finish(choose_and_fit([prepared[n] for n in numbers], settings, criterion), prior)
 
-        most, spread = _most_at_once(prepared, restarts), distributed and not by_series
-        return all_fits(run_batch(work, keys, most, checkpoint=checkpoint, spread=spread, progress=progress))
+        if is_batch:
+            most = _most_at_once(prepared, restarts)
+            return all_fits(
+                run_batch(work, keys, most, checkpoint=checkpoint, spread=distributed, progress=progress)
+            )
+        if isinstance(outcome := work([0])[0], str):
+            raise ValueError(outcome)
+        return [outcome]
 
 
 def _key(candidates: list[Candidate], options: tuple) -> str:
@@ -176,7 +182,7 @@ def fit_many(
     if isinstance(datasets, pd.DataFrame | pd.Series | Mapping):
         raise TypeError(f"fit_many takes a list of data sets; got one {type(datasets).__name__}.")
     return _fit_each(
-        list(datasets), spec, checkpoint=checkpoint, distributed=distributed, by_series=False, **options
+        list(datasets), spec, checkpoint=checkpoint, distributed=distributed, is_batch=True, **options
     )
 
 
@@ -227,5 +233,5 @@ def fit(
         seed=seed,
         progress=progress,
         distributed=distributed,
-        by_series=True,
+        is_batch=False,
     )[0]

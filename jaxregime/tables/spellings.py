@@ -8,6 +8,7 @@ _SAMPLE = 1000  # cells that tell what a column holds
 _TIME = r"(?:[ T]\s*(\d{1,2}:\d\d.*))?"
 _NUMERIC_DATE = rf"(\d{{1,4}})[-/.] ?(\d{{1,2}})[-/.] ?(\d{{1,4}}){_TIME}"
 _ISO_DATE = r"\d{4}-\d\d-\d\d(?:[ T]\d\d:\d\d[-+:.\dZ]*)?"
+_QUARTER = r"(\d{4})[- :]?[Qq]([1-4])"
 _MONTH_NAME = r"(?i)(?=.*\d)(?:.*[^a-z])?(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}\W.*\d"
 _MIDNIGHT_IN_A_ZONE = r"[ T]00:00:00(?:Z|[-+]\d\d:?\d\d)$"
 _ZONE = r":\d\d(?:\.\d+)?\s*(?:Z|[-+]\d\d:?\d\d)$"
@@ -64,6 +65,9 @@ def parse_dates(cells: pd.Series) -> pd.Series | None:
         dates = _timestamps(cells, "ISO8601") if is_iso else _numeric_dates(cells)
     elif _mostly(cells, _MONTH_NAME) or _mostly(cells, r"\d{4}-\d\d"):
         dates = _timestamps(cells, "mixed")
+    elif _mostly(cells, _QUARTER):
+        year, quarter = (part for _, part in cells.str.extract(f"^{_QUARTER}$").items())
+        dates = _timestamps(year + quarter.map({"1": "-01", "2": "-04", "3": "-07", "4": "-10"}), "%Y-%m")
     elif "date" in str(cells.name).lower() and _mostly(cells, r"\d{8}"):
         dates = _timestamps(cells, "%Y%m%d")
     elif str(cells.name).lower() == "date" and _mostly(cells, r"\d{5}"):  # a spreadsheet's count of days

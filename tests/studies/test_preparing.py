@@ -46,3 +46,11 @@ def test_a_return_never_spans_two_series():
 def test_levels_that_differ_only_in_case_are_not_guessed_at():
     with pytest.raises(ValueError, match="'mood' holds both 'up' and 'Up'"):
         jxr.prepare(pd.DataFrame({"mood": ["up", "down", "Up", "up"] * 5}))
+
+
+@pytest.mark.parametrize(
+    "labels", [("Year", [2003, 2002, 2001]), ("quarter", ["2002 Q1", "2001Q4", "2001-Q3"])]
+)
+def test_years_and_quarters_put_the_rows_in_order(tmp_path, labels):
+    pd.DataFrame({labels[0]: labels[1], "x": [0.5, 9.5, 1.5]}).to_csv(tmp_path / "old.csv", index=False)
+    assert jxr.prepare(jxr.read_table(tmp_path / "old.csv")).to_dict("list") == {"x": [1.5, 9.5, 0.5]}
