@@ -66,9 +66,18 @@ def _on_threads(
         pool.shutdown(wait=False, cancel_futures=True)
 
 
+def _on_the_host(x: Any) -> Any:
+    """NumPy cannot hold random keys."""
+    return (
+        x
+        if isinstance(x, jax.Array) and jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
+        else np.asarray(x)
+    )
+
+
 def _in_blocks(function: Callable[..., Any], batch: tuple, devices: list[Any], advance: Advance) -> Any:
     """Apply a function of stacked members to a block at a time on each device or, with none, on each core."""
-    batch = jax.tree.map(np.asarray, batch)
+    batch = jax.tree.map(_on_the_host, batch)
     if len(counts := {leaf.shape[:1] for leaf in jax.tree.leaves(batch)}) != 1 or min(counts) <= (0,):
         raise ValueError(f"Every array needs the members along its first axis; got the lengths {counts}.")
     [(count,)], size = counts, sum(leaf[:1].nbytes for leaf in jax.tree.leaves(batch))

@@ -94,9 +94,13 @@ def _climb_all(groups: Sequence[Sequence[_Job]], settings: Settings, title: str 
     return [[next(ends[job.ages]) for job in group] for group in groups]
 
 
+def _is_long(series: Series) -> bool:
+    return len(series.valid) > 2 * _SAMPLED_RUNS * _RUN
+
+
 def _sampled(blank: RegimeModel, series: Series, seed: int, number: int) -> Series:
     """Runs of rows from all over a long series, which are enough for a start. Each start has its own."""
-    if len(series.valid) <= 2 * _SAMPLED_RUNS * _RUN or series.known is not None:
+    if not _is_long(series) or series.known is not None:
         return series
     rows = np.flatnonzero(series.valid)
     if (stride := len(rows) // _SAMPLED_RUNS) <= _RUN:
@@ -114,18 +118,22 @@ def _rough_starts(problems: Sequence[Problem], settings: Settings, title: str | 
         range(0 if each.is_start else settings.restarts if each.regimes > 1 else 1) for each in problems
     ]
     forbids = any(forbids_moves(problem.blank) for problem in problems)
-    jobs = [
-        (blank, series if forbids else _sampled(blank, series, settings.seed, number), number)
-        for (blank, series, *_), own in zip(problems, numbers, strict=True)
-        for number in own
-    ]
-    drawn = _fit_all(
-        lambda blank, series, number: _rough_start(blank, series, key, number, settings.prior, forbids),
-        jobs,
-        title,
-    )
+
+    def draw(batch: Sequence[tuple[Problem, range]]) -> Iterator[RegimeModel]:
+        jobs = [
+            (blank, series if forbids else _sampled(blank, series, settings.seed, number), number)
+            for (blank, series, *_), own in batch
+            for number in own
+        ]
+        return _fit_all(
+            lambda *job: _rough_start(*job[:2], key, job[2], settings.prior, forbids), jobs, title
+        )
+
+    pairs = list(zip(problems, numbers, strict=True))
+    one_by_one = any(_is_long(problem.series) for problem in problems)  # so that few samples are held
+    drawn = itertools.chain.from_iterable(map(draw, [[pair] for pair in pairs] if one_by_one else [pairs]))
     groups = []
-    for (blank, series, *_), own in zip(problems, numbers, strict=True):
+    for (blank, series, *_), own in pairs:
         starts = [next(drawn) for _ in own] or [blank]
         ages = statistics.median_high(first_ages(start, len(series.valid)) for start in starts)
         groups.append([_Job(start, series, ages) for start in starts])

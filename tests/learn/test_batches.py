@@ -2,6 +2,7 @@ import os
 import subprocess
 import sys
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
@@ -25,6 +26,11 @@ def test_batched_is_vmap_in_blocks_of_one_shape(members, compilations):
     assert len(compilations) <= 1
     with pytest.raises(ValueError, match="members along its first axis"):
         jxr.batched(jnp.add)(x, np.ones(members + 1))
+
+
+def test_batched_takes_random_keys():
+    keys = jax.random.split(jax.random.key(0), 5)
+    np.testing.assert_array_equal(jxr.batched(jax.random.bits)(keys), jax.vmap(jax.random.bits)(keys))
 
 
 def test_each_device_takes_a_share():
