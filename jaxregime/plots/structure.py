@@ -97,5 +97,6 @@ def durations(hazards: np.ndarray) -> Figure:
     law.set(xlabel="length of a spell, in rows", ylabel="probability", ylim=(0, None), xlim=(0, None))
     ending.set(xlabel="rows so far", ylabel="chance that the spell ends here")
     ending.set_ylim(0, 1.08 * ending.get_ylim()[1])
+    law.locator_params("x", integer=True)
     legend(figure, regime_keys(range(len(hazards))))
     return figure

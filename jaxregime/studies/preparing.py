@@ -21,7 +21,8 @@ _DERIVED = re.compile(f"({'|'.join([RETURN, CHANGE, *map(str, INDICATOR_CUTS)])}
 _CLOSES = ("adjclose", "adjustedclose", "close", "closelast", "price")  # the first one found is used
 _LONGEST_CLOSURE = 3  # rows without a value that a return or a change still spans
 _SPAN = 16  # rows, over which a random walk moves four times as far as over one
-_WANDERING, _TRENDING = 2.4, 0.9
+_TRENDING = 0.9
+_SERIES_NAMES = ("id", "series", "sequence", "subject", "ticker", "symbol")
 
 
 class Prepared(NamedTuple):
@@ -73,11 +74,13 @@ def _wanders(values: np.ndarray) -> bool:
     values = values / np.abs(values).max()
     if abs(np.corrcoef(values, np.arange(len(values)))[0, 1]) > _TRENDING:
         return True
-    step = np.median(np.abs(np.diff(values)))
-    return (
-        len(values) > 2 * _SPAN
-        and np.median(np.abs(values[_SPAN:] - values[:-_SPAN])) > _WANDERING * step > 0
-    )
+    if len(values) <= 2 * _SPAN:
+        return False
+    step, few, many = (np.median(np.abs(values[rows:] - values[:-rows])) for rows in (1, _SPAN // 4, _SPAN))
+    # Half of a walk's steps turn back, and two thirds of those of noise around a level.
+    turns = np.diff(np.sign(np.diff(values)[np.diff(values) != 0])) != 0
+    is_noise = turns.size and turns.mean() > max(0.58, 0.5 + 1.25 / np.sqrt(turns.size))
+    return bool(step > 0 and few > 1.5 * step and many > 2.4 * step and not is_noise)
 
 
 def _role(rows: Rows, name: Hashable) -> tuple[Hashable | None, str]:
@@ -85,6 +88,10 @@ def _role(rows: Rows, name: Hashable) -> tuple[Hashable | None, str]:
     cells = rows.frame[name].dropna()
     if (count := len(distinct(rows, name))) < 2:
         return None, "it never changes"
+    if str(name).casefold() in _SERIES_NAMES and count < len(cells):
+        raise ValueError(
+            f"Column {show(name)} seems to tell series apart. If so, name it with sequence=; else use columns=."
+        )
     if cells.dtype.kind == "M":
         return None, "it holds other dates"
     if cells.dtype.kind not in "iuf":

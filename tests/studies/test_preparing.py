@@ -17,6 +17,7 @@ def test_levels_that_wander_are_differenced_and_regimes_are_not(seed):
             "level": 50 * np.exp(0.02 * noise[0].cumsum()),
             "spread": noise[1].cumsum() - noise[1].cumsum().mean(),
             "regimes": 20 + 10 * (np.arange(len(DAYS)) // 100 % 2) + noise[2],
+            "short spells": 8 * (np.cumsum(rng.random(len(DAYS)) < 0.06) % 3) + noise[2],
             "one step": 10 * (np.arange(len(DAYS)) > 200) + noise[3],
             "id": np.arange(len(DAYS)),
             "ticker": "X",
@@ -26,7 +27,14 @@ def test_levels_that_wander_are_differenced_and_regimes_are_not(seed):
         DAYS,
     )
     frame = jxr.prepare(table)
-    assert frame.columns.tolist() == ["% return of level", "change of spread", "regimes", "one step", "mood"]
+    assert frame.columns.tolist() == [
+        "% return of level",
+        "change of spread",
+        "regimes",
+        "short spells",
+        "one step",
+        "mood",
+    ]
     np.testing.assert_allclose(frame["% return of level"], 2 * noise[0, 1:], atol=1e-9)
     np.testing.assert_allclose(frame["change of spread"], noise[1, 1:], atol=1e-9)
 
@@ -54,3 +62,8 @@ def test_levels_that_differ_only_in_case_are_not_guessed_at():
 def test_years_and_quarters_put_the_rows_in_order(tmp_path, labels):
     pd.DataFrame({labels[0]: labels[1], "x": [0.5, 9.5, 1.5]}).to_csv(tmp_path / "old.csv", index=False)
     assert jxr.prepare(jxr.read_table(tmp_path / "old.csv")).to_dict("list") == {"x": [1.5, 9.5, 0.5]}
+
+
+def test_several_series_are_not_run_together_unasked():
+    with pytest.raises(ValueError, match="'ID' seems to tell series apart"):
+        jxr.prepare(pd.DataFrame({"ID": [1, 1, 2, 2], "x": [0.5, 3, 1, 2]}))
