@@ -90,7 +90,7 @@ def _role(rows: Rows, name: Hashable) -> tuple[Hashable | None, str]:
         return None, "it never changes"
     if str(name).casefold() in _SERIES_NAMES and count < len(cells):
         raise ValueError(
-            f"Column {show(name)} seems to tell series apart. If so, name it with sequence=; else use columns=."
+            f"Column {show(name)} seems to tell series apart. Name it with sequence=, or use columns=."
         )
     if cells.dtype.kind == "M":
         return None, "it holds other dates"
@@ -170,6 +170,8 @@ def prepare_columns(
     """The named columns, derived where the table lacks them. With none, those that `prepare` would choose."""
     table = _in_order(table)
     owner = None if sequence is None else column_named(table, sequence)
+    if owner is not None and table[owner].dtype.kind == "f" and (table[owner] % 1 == 0).all():
+        table = table.astype({owner: int})  # a file's numbers are read as floats
     rows = arrange(table, owner)
     names, notes = (list(names), []) if names else _chosen(rows)
     if not names:
