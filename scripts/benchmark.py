@@ -46,9 +46,10 @@ def selected(parts, name):
 
 
 def measure_rows(module, parts):
-    if module == "families":  # with fewer threads, JAX 0.10 can hang in a batched call to LAPACK
+    module, _, group = module.partition(":")
+    if group == "MIXTURES":  # with fewer threads, JAX 0.10 can hang in a batched call to LAPACK
         os.environ.setdefault("PJRT_NPROC", "4")
-    rows = importlib.import_module(f"benchmarks.{module}").ROWS
+    rows = getattr(importlib.import_module(f"benchmarks.{module}"), group or "ROWS")
     return [(name, unit, target, measure()) for name, unit, target, measure in rows if selected(parts, name)]
 
 
@@ -90,7 +91,7 @@ def main():
     if backend != "cpu":
         sections = {"gpu": f"{header}\n\n{report.markdown(target_table(['accelerator'], parts))}"}
     else:
-        modules = ["markov", "semi_markov", "families", "unknown"]
+        modules = ["markov", "semi_markov", "families:MIXTURES", "families", "unknown"]
         sections = {"machine": header, "targets": report.markdown(target_table(modules, parts))}
         if selected(parts, "growth"):
             sections["growth"] = report.markdown(growth.table())

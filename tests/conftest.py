@@ -26,7 +26,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     """Compiling takes most of the time. The environment carries these to workers and to scripts."""
-    flags = ["--xla_cpu_parallel_codegen_split_count=1", "--xla_llvm_disable_expensive_passes=true"]
+    flags = ["--xla_cpu_parallel_codegen_split_count=1"]
     flags += ["--xla_cpu_use_fusion_emitters=false"] * (jax.__version_info__ < (0, 11))
     os.environ.setdefault("XLA_FLAGS", " ".join(flags))
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:

@@ -117,6 +117,14 @@ def cross_sum(left: Float[Array, "T I"], right: Float[Array, "T J"]) -> Float[Ar
     return contract("ti,tj->ij", left, right)
 
 
+def row_products(x: Float[Array, "F T"]) -> Float[Array, "F F"]:
+    """`x @ x.T`. For a few long rows, sums of slices beat the library, and skip the lower triangle."""
+    if len(x) > SHORT_AXIS:
+        return contract("it,jt->ij", x, x)
+    upper = jnp.stack([jnp.pad(long_sum(x[i][None] * x[i:]), (i, 0)) for i in range(len(x))])
+    return upper + jnp.triu(upper, 1).T
+
+
 def times_rows(rows: Float[Array, "T F"], matrix: Float[Array, "C F"]) -> Float[Array, "T C"]:
     """The matrix times each row."""
     if not 0 < matrix.size <= _MOST_WRITTEN_OUT:

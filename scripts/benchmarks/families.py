@@ -173,18 +173,18 @@ def econometric_fit(kind, rows=500):
     return {name: 1e3 * seconds for name, seconds in best_times(calls, 3).items()}
 
 
+def family_rows(**titles):
+    return [
+        (f"family: {title}, EM iteration", "ns/step", 2, partial(family_em, name))
+        for name, title in titles.items()
+    ]
+
+
+MIXTURES = family_rows(
+    gaussian_mixture="Gaussian mixture", diagonal_gaussian_mixture="diagonal Gaussian mixture"
+)
 ROWS = [
-    *(
-        (f"family: {title}, EM iteration", "ns/step", 2, partial(family_em, family))
-        for family, title in {
-            "poisson": "Poisson",
-            "bernoulli": "Bernoulli",
-            "gamma": "gamma",
-            "gaussian_mixture": "Gaussian mixture",
-            "diagonal_gaussian_mixture": "diagonal Gaussian mixture",
-            "lags": "VAR(2)",
-        }.items()
-    ),
+    *family_rows(poisson="Poisson", bernoulli="Bernoulli", gamma="gamma", lags="VAR(2)"),
     ("family: Student-t, EM iteration", "ns/step", 2, student_em),
     ("whole fit: switching regression", "ms", 2, partial(econometric_fit, "regression")),
     ("whole fit: a covariate drives the moves", "ms", 2, partial(econometric_fit, "covariate")),

@@ -15,6 +15,7 @@ from jaxregime.kernels.arithmetic import (
     cross_sum,
     long_sum,
     row_max,
+    row_products,
     row_sum,
     safe_divide,
     times_rows,
@@ -163,7 +164,7 @@ class Regression(AbstractEmission):
             centre, level = means = [safe_divide(long_sum(weight[None] * x), total) for x in blocks]
             centred = [x - mean[:, None] for x, mean in zip(blocks, means, strict=True)]
             cells = stored(jnp.sqrt(weight)[None] * jnp.vstack(centred))
-            products, split = contract("it,jt->ij", cells, cells), len(centre)
+            products, split = row_products(cells), len(centre)
             gram, moments, scatter = (
                 products[:split, :split],
                 products[:split, split:],
