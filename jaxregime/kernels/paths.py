@@ -53,7 +53,8 @@ def _best_scores(chain: Chain) -> Float[Array, "T K"]:
             # Unshifted scores would grow until float32 could not tell paths apart.
             return jnp.where(end, 0, leaving - best), arriving
 
-        return lax.scan(step, start, rows, unroll=2 if states <= 4 else 1)[1]
+        # A left-over row would be joined on by threads, which XLA fails to compile within one kernel.
+        return lax.scan(step, start, rows, unroll=2 if states <= 4 and len(chain.first) % 2 == 0 else 1)[1]
 
     rows = (chain.log_evidence, chain.ends, chain.picks)
     start = jnp.zeros_like(chain.log_initial)

@@ -239,3 +239,10 @@ def test_long_blocks_give_what_the_plain_recursion_does(x64, stay, spread):
     assert trusted
     for ours, plain in zip(found, expected, strict=True):
         np.testing.assert_allclose(ours, plain, rtol=1e-9)
+
+
+def test_viterbi_on_a_long_series_of_odd_length(x64):
+    best = np.random.default_rng(0).integers(3, size=541_783)
+    first, valid = np.arange(len(best)) == 0, np.ones(len(best), bool)
+    chain = Chain(log(np.full(3, 1 / 3)), log(np.full((3, 3), 1 / 3)), np.eye(3)[best], first, valid)
+    np.testing.assert_array_equal(jax.jit(viterbi)(chain), best)
