@@ -204,6 +204,8 @@ def numpyro_gradient(ours, sample):
     from numpyro.infer.util import potential_energy
 
     jxr = package(x64=True) if ours else None
+    if not ours:
+        dynamax_model()  # its import makes random keys, so it must come before the tracing
 
     def model(values):
         means = numpyro.sample("means", numpyro.distributions.Normal(0, 5).expand(MEANS.shape))
