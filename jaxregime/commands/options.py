@@ -11,7 +11,7 @@ import pandas as pd
 import jaxregime as jxr
 from jaxregime.commands.output import tell
 from jaxregime.studies.indicators import INDICATOR_CUTS
-from jaxregime.studies.preparing import RETURN, Prepared, column_named, derived, prepare_columns
+from jaxregime.studies.preparing import CHANGE, RETURN, Prepared, column_named, derived, prepare_columns
 from jaxregime.tables import specs
 from jaxregime.tables.rows import find_column
 
@@ -57,7 +57,7 @@ def choose_columns(
     prepared = prepare_columns(table, names, owner, [] if in_table is None else [in_table])
     if z is None or (z == specs.AUTO and in_table is None):
         return prepared, z, cuts
-    meant = [z, derived(z, price), derived(RETURN, z), derived("change", z)]
+    meant = [z, derived(z, price), derived(RETURN, z), derived(CHANGE, z)]
     found = next(
         (name for each in meant if (name := find_column(prepared.frame.columns, each)) is not None), z
     )

@@ -40,14 +40,14 @@ def _spells(path: pd.Series) -> pd.DataFrame:
 
 def _now(model: Fitted, frame: pd.DataFrame, filtered: pd.DataFrame) -> str:
     """Each series' last row."""
-    by_series = filtered.index.nlevels > 1
-    table = _with_likeliest(filtered)
+
+    def ends(table: pd.DataFrame) -> pd.DataFrame:
+        return table.groupby(level=0, sort=False).tail(1) if table.index.nlevels > 1 else table.tail(1)
+
+    last = _with_likeliest(ends(filtered))
     if isinstance(model, Fit) and model.regimes > 1:
-        left = model.remaining_duration(frame)
-        table[["rows left: 10%", "median", "90%"]] = (
-            left[["10%", "50%", "90%"]].map("{:.0f}".format).to_numpy()
-        )
-    last = table.groupby(level=0, sort=False).tail(1) if by_series else table.tail(1)
+        left = ends(model.remaining_duration(frame))[["10%", "50%", "90%"]]
+        last[["rows left: 10%", "median", "90%"]] = left.map("{:.0f}".format).to_numpy()
     return f"Now\n{flattened(last).to_string(index=False, float_format=_DECIMALS, max_rows=4 * _ROWS_SHOWN)}"
 
 

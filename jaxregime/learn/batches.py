@@ -130,10 +130,10 @@ def _stacked(
     return [by_number[number] for number in range(len(jobs))]
 
 
-def progress_bar(title: str | None, total: int, unit: str = "fit") -> tqdm:
+def progress_bar(title: str | None, total: int) -> tqdm:
     """It shows on standard error if it has a title, and the work is long."""
     return tqdm(
-        desc=title, total=total, disable=not title, leave=False, delay=_QUIET_SECONDS, miniters=0, unit=unit
+        desc=title, total=total, disable=not title, leave=False, delay=_QUIET_SECONDS, miniters=0, unit="fit"
     )
 
 

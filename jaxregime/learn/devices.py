@@ -15,22 +15,21 @@ from jaxregime.kernels.execution import on_cpu
 _set_aside: ContextVar[Any] = ContextVar("accelerators", default=())
 
 
-def _default_device() -> Any:
-    chosen = jax.default_device.value
-    return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
-
-
-def accelerators() -> list[Any]:
+def _default_devices() -> list[Any]:
     """The one that the caller has made the default, or else all of this process's."""
-    if on_cpu():
-        return list(_set_aside.get())
     chosen = jax.default_device.value
     return [chosen] if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)
 
 
+def accelerators() -> list[Any]:
+    """The caller's default devices, unless those are CPUs."""
+    return list(_set_aside.get()) if on_cpu() else _default_devices()
+
+
 def _host() -> Any:
     platforms = jax.config.values["jax_platforms"]
-    return jax.local_devices(backend="cpu")[0] if not platforms or "cpu" in platforms else _default_device()
+    has_cpu = not platforms or "cpu" in platforms
+    return jax.local_devices(backend="cpu")[0] if has_cpu else _default_devices()[0]
 
 
 @contextlib.contextmanager

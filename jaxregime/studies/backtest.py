@@ -24,7 +24,7 @@ class Backtest(NamedTuple):
     @property
     def returns(self) -> pd.DataFrame:
         """Each test day's, under the rule and under buy and hold."""
-        held = self.days["price"].pct_change().fillna(0)
+        held = trading.strategy_returns(self.days["price"], self.days["price"] > 0)
         return pd.DataFrame({"trading rule": self.days["return"], "buy and hold": held})
 
     def plot(self) -> Any:

@@ -21,10 +21,10 @@ _SPREADSHEETS = (".xlsx", ".xlsm", ".xls", ".xlsb", ".ods")
 _SEPARATORS = "\t;|,"  # commas last, since they may be decimal marks
 _SAMPLE_CHARACTERS = 50_000
 _SAMPLE_LINES = 1000
-_MISSING = {
-    spelt(word)
-    for word in ("", ".", "-", "NA", "N/A", "#N/A", "NaN", "null")
-    for spelt in (str, str.lower, str.upper, str.title)
+_MISSING = {  # in any letter case
+    "".join(letters)
+    for word in ("", ".", "-", "na", "n/a", "#n/a", "nan", "null")
+    for letters in itertools.product(*zip(word, word.upper(), strict=True))
 }
 
 Lines = dict[int, list[str]]  # the cells of each line that has any, by its number

@@ -1,7 +1,6 @@
 """How time, memory and compilations grow with the rows, and speed with the cores."""
 
 import os
-import time
 from functools import partial
 
 import numpy as np
@@ -45,14 +44,13 @@ def compilations_for_fifty_lengths():
 def batch_on(cores):
     """The process is held to these cores before JAX counts them."""
     os.sched_setaffinity(0, cores)
+    from benchmarks.timing import best_times
+
     import jaxregime as jxr
 
-    datasets, times = [sample(2000, seed) for seed in range(8)], []
-    for _ in range(5):
-        start = time.perf_counter()
-        jxr.fit_many(datasets, jxr.hmm(4), max_iter=100, tol=0, progress=False)
-        times.append(time.perf_counter() - start)
-    return min(times)
+    datasets = [sample(2000, seed) for seed in range(8)]
+    fit = partial(jxr.fit_many, datasets, jxr.hmm(4), max_iter=100, tol=0, progress=False)
+    return best_times({"fit": fit}, 4)["fit"]
 
 
 def structure_peak():

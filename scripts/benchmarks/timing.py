@@ -11,12 +11,12 @@ ROUNDS = 7
 def best_times(calls, rounds=ROUNDS):
     """Each call's fastest run. Taking turns spreads the machine's moods over all of them."""
     times = {name: [] for name in calls}
-    for _ in range(rounds + 1):  # the first round compiles
+    for _ in range(rounds + 1):
         for name, call in calls.items():
             start = time.perf_counter()
             jax.block_until_ready(call())
             times[name].append(time.perf_counter() - start)
-    return {name: min(seconds) for name, seconds in times.items()}
+    return {name: min(seconds[1:]) for name, seconds in times.items()}
 
 
 def iteration_times(fits, iterations, rounds=ROUNDS):

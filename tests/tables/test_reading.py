@@ -10,6 +10,7 @@ from jaxregime.tables import reading
 CLEAN = "Date,Close,Volume\n2020-01-02,1234.5,7\n2020-01-03,-2.25,\n2020-01-13,3,9\n"
 SAVED = {
     "Windows": "\ufeff" + CLEAN.replace("\n", "\r\n"),
+    "a gap in mixed case": CLEAN.replace("-2.25,", "-2.25,N/a"),
     "tabs": CLEAN.replace(",", "\t"),
     "titles and empty rows": "Prices, daily\n\nSource: exchange,,\n" + CLEAN.replace("7\n", "7\n,,\n\n"),
     "German": "Date;Close;Volume\n02.01.2020;1.234,5;7\n03.01.2020;-2,25;\n13.01.2020;3;9\n",
