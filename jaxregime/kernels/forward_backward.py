@@ -10,15 +10,20 @@ from jaxtyping import Array, Float
 from jaxregime.kernels import log_space, parallel, scaled
 from jaxregime.kernels.arithmetic import long_sum
 from jaxregime.kernels.chain import Chain, Filtered, Smoothed
-from jaxregime.kernels.execution import parallel_in_time, with_fallback
+from jaxregime.kernels.execution import parallel_in_time, stored, with_fallback
 from jaxregime.kernels.sharding import is_sharded, on_each_device
+
+
+def _settled(chain: Chain) -> Chain:
+    """Else XLA works the emissions out for each of the two arithmetics."""
+    return chain._replace(log_emission=stored(chain.log_emission))
 
 
 @jax.custom_jvp
 def run_filter(chain: Chain) -> Filtered:
     if parallel_in_time(len(chain.log_initial)):
         return parallel.run_filter(chain)
-    return with_fallback(scaled.run_filter, log_space.run_filter)(chain)
+    return with_fallback(scaled.run_filter, log_space.run_filter)(_settled(chain))
 
 
 @run_filter.defjvp
@@ -38,7 +43,7 @@ def run_smoother(chain: Chain) -> Smoothed:
         )
     if parallel_in_time(len(chain.log_initial)):
         return parallel.run_smoother(chain)
-    return with_fallback(scaled.run_smoother, log_space.run_smoother)(chain)
+    return with_fallback(scaled.run_smoother, log_space.run_smoother)(_settled(chain))
 
 
 @run_smoother.defjvp

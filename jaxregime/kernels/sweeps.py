@@ -30,10 +30,18 @@ class Steps(NamedTuple):
         return single_kernel(loop, *arrays, states=self.evidence.shape[1], steps=len(self.evidence))
 
 
+class Edges(NamedTuple):
+    """The messages between some rows and those around them. Ones, where there are no others."""
+
+    predicted: Float[Array, "K B"]  # which goes forward
+    ahead: Float[Array, "K B"]  # which goes backward: a first row's evidence times its `later`
+
+
 class Sweep(NamedTuple):
     joint: Float[Array, "L K B"]  # p(state t, row t | earlier rows), in the scale of the evidence
     later: Float[Array, "L K B"]  # p(later rows | state t), scaled so that joint * later is smoothed
     pairs: Float[Array, "*Z K K"] | None  # the expected moves, divided by their probabilities
+    passed_on: Edges  # to the rows after and before these
 
 
 def _states(message: Float[Array, "*R K B"]) -> list[Float[Array, "*R 1 B"]]:
@@ -122,25 +130,25 @@ def _block_products(transition: Float[Array, "K K"], steps: Steps) -> Float[Arra
     return lax.cond(forgets.all(), lambda: joined, lambda: _products(transition, steps))
 
 
-def _sweep_from(first: Array, last: Array, transition: Array, steps: Steps, *, with_pairs: bool) -> Sweep:
+def _sweep_from(edges: Edges, transition: Array, steps: Steps, *, with_pairs: bool) -> Sweep:
+    first, last = edges
     lanes = first.shape[1]
     beyond, joint = steps.run(_forward, first, transition, steps)
-    if lanes > 1:  # the edges gave each lane's first prediction only up to a factor
-        joint = joint.at[0].multiply(total(jnp.roll(beyond, 1, axis=1)) / total(first))
+    if lanes > 1:  # the edges gave each later lane's first prediction only up to a factor
+        joint = joint.at[0].multiply(total(jnp.hstack([first[:, :1], beyond[:, :-1]])) / total(first))
     pairs = jnp.zeros((*transition.shape, lanes), transition.dtype) if with_pairs else None
     before = jax.tree.map(lambda x: jnp.roll(x, 1, axis=0), steps[1:])
     later, pairs = steps.run(_backward, last, transition.mT, steps, before, joint, pairs)
-    return Sweep(joint, later, None if pairs is None else pairs.sum(axis=-1))
+    passed_on = Edges(beyond[:, -1:], steps.evidence[0, :, :1] * later[0, :, :1])
+    return Sweep(joint, later, None if pairs is None else pairs.sum(axis=-1), passed_on)
 
 
-def sweep(transition: Float[Array, "*Z K K"], steps: Steps, *, with_pairs: bool) -> Sweep:
-    """Both recursions. Several lanes need a constant transition."""
+def sweep(transition: Float[Array, "*Z K K"], steps: Steps, edges: Edges, *, with_pairs: bool) -> Sweep:
+    """Both recursions, from the messages around all lanes. Several lanes need a constant transition."""
     _, states, lanes = steps.evidence.shape
-    flat = jnp.ones((lanes, states, 1), transition.dtype)
-    first = last = flat[0]
     if lanes > 1:  # the blocks form a short chain of their own
-        products = _block_products(transition, steps)
+        flat = jnp.ones((lanes, states, 1), transition.dtype)
         blocks = Steps(flat, jnp.zeros((lanes, 1), bool), jnp.arange(lanes, dtype=jnp.int32))
-        edges = _sweep_from(first, last, products, blocks, with_pairs=False)
-        first, last = edges.joint[..., 0].T, jnp.roll(edges.later[..., 0].T, -1, axis=1)
-    return _sweep_from(first, last, transition, steps, with_pairs=with_pairs)
+        inner = _sweep_from(edges, _block_products(transition, steps), blocks, with_pairs=False)
+        edges = Edges(inner.joint[..., 0].T, jnp.hstack([inner.later[1:, :, 0].T, edges.ahead]))
+    return _sweep_from(edges, transition, steps, with_pairs=with_pairs)

@@ -246,3 +246,17 @@ def test_viterbi_on_a_long_series_of_odd_length(x64):
     first, valid = np.arange(len(best)) == 0, np.ones(len(best), bool)
     chain = Chain(log(np.full(3, 1 / 3)), log(np.full((3, 3), 1 / 3)), np.eye(3)[best], first, valid)
     np.testing.assert_array_equal(jax.jit(viterbi)(chain), best)
+
+
+@pytest.mark.parametrize("stay", [0.9, 0.9999])
+def test_pieces_of_a_long_chain_give_what_the_plain_recursion_does(x64, monkeypatch, stay):
+    monkeypatch.setattr(scaled, "_PIECE_ROWS", 300)  # five pieces of 280 rows
+    rng, row = np.random.default_rng(0), np.arange(1390)
+    moves = 0.97 * (stay * np.eye(3) + (1 - stay) * rng.dirichlet(np.ones(3), 3))  # as a pooled fit's are
+    first, valid = np.isin(row, [0, 100, 560]), row < 1300  # one series starts with a piece
+    chain = Chain(log([0, 0.4, 0.6]), log(moves), rng.normal(size=(len(row), 3)), first, valid)
+    for kernel in ("run_filter", "run_smoother"):
+        found, trusted = jax.jit(lambda chain, kernel=kernel: getattr(scaled, kernel)(chain))(chain)
+        assert trusted
+        for ours, plain in zip(found, getattr(log_space, kernel)(chain), strict=True):
+            np.testing.assert_allclose(ours, plain, rtol=1e-9, atol=1e-14)
