@@ -85,6 +85,8 @@ def test_the_code_in_the_manual_runs(page, tmp_path):
             if language == "python"
             else [f"assert not app({words}, standalone_mode=False)" for words in commands]
         )
+    # A chain that still runs when Python exits may call a BLAS that has been unloaded, and crash.
+    code.append("import jax; jax.block_until_ready(jax.live_arrays())")
     result = subprocess.run(
         [sys.executable, "-c", "\n".join(code)], cwd=tmp_path, capture_output=True, text=True, check=False
     )
