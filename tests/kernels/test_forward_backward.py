@@ -1,3 +1,4 @@
+import contextlib
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -31,10 +32,24 @@ class Kernels(NamedTuple):
     viterbi: Callable
 
 
+@contextlib.contextmanager
+def form_for(platform):
+    """The GPU's form runs on whatever there is. The CPU's needs a CPU."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(execution.jax, "default_backend", lambda: platform)
+        with jax.default_device(jax.devices("cpu")[0] if platform == "cpu" else None):
+            yield
+
+
 @pytest.fixture(params=["cpu", "gpu"])
-def kernels(request, monkeypatch):
-    """The forms for each platform, whichever one runs the tests. New functions are traced afresh."""
-    monkeypatch.setattr(execution.jax, "default_backend", lambda: request.param)
+def platform(request):
+    with form_for(request.param):
+        yield
+
+
+@pytest.fixture
+def kernels(platform):
+    """New functions are traced afresh."""
     return Kernels(jax.jit(lambda *x: jxr.forward_backward.__wrapped__(*x)), jax.jit(lambda x: viterbi(x)))
 
 
@@ -151,10 +166,10 @@ def long_chain(rng, states, rows, driven):
         (70, 100, False),
     ],
 )
-def test_each_scaled_layout_agrees_with_log_space(x64, states, rows, driven):
+def test_each_scaled_layout_agrees_with_log_space(x64, platform, states, rows, driven):
     chain = long_chain(np.random.default_rng(states), states, rows, driven)
     for name in ("run_filter", "run_smoother"):
-        fast, trusted = jax.jit(getattr(scaled, name))(chain)
+        fast, trusted = jax.jit(lambda chain, name=name: getattr(scaled, name)(chain))(chain)
         assert trusted
         for found, expected in zip(fast, jax.jit(getattr(log_space, name))(chain), strict=True):
             np.testing.assert_allclose(found, expected, rtol=1e-9, atol=1e-12)
@@ -168,12 +183,13 @@ def test_the_parallel_form_agrees_with_the_sequential_one(x64, monkeypatch, stat
     monkeypatch.setattr(blocks, "_MOST_BLOCKS", 100)
 
     def run(form, backend):
-        monkeypatch.setattr(execution.jax, "default_backend", lambda: backend)
-
         def drawn(chain):
             return paths.sample_path(chain, jax.random.key(0))
 
-        return jax.jit(lambda x: [*form.run_filter(x), *form.run_smoother(x), viterbi(x), drawn(x)])(chain)
+        with form_for(backend):
+            return jax.jit(lambda x: [*form.run_filter(x), *form.run_smoother(x), viterbi(x), drawn(x)])(
+                chain
+            )
 
     for found, expected in zip(run(parallel, "gpu"), run(log_space, "cpu"), strict=True):
         np.testing.assert_allclose(found, expected, rtol=1e-9, atol=1e-12)
@@ -211,6 +227,7 @@ def test_gamma_functions_match_scipy(x64):
 @pytest.mark.parametrize(
     ("states", "rows", "levels"), [(1, 1, 1), (2, 64, 1), (2, 64, 2), (9, 300, 2), (17, 5, 1)]
 )
+@form_for("cpu")
 def test_constant_and_degenerate_arguments_compile(states, rows, levels):
     # XLA simplifies these until a loop no longer reads some of its arguments.
     even = np.full((levels, states, states), -np.log(states), np.float32)
@@ -228,6 +245,7 @@ def test_constant_and_degenerate_arguments_compile(states, rows, levels):
 @pytest.mark.parametrize(
     ("stay", "spread"), [(0.9, 3), (0.9999, 0.05)], ids=["blocks forget their start", "they remember it"]
 )
+@form_for("cpu")
 def test_long_blocks_give_what_the_plain_recursion_does(x64, stay, spread):
     rng, rows = np.random.default_rng(0), 40_000
     moves = stay * np.eye(3) + (1 - stay) * rng.dirichlet(np.ones(3), 3)
@@ -241,6 +259,7 @@ def test_long_blocks_give_what_the_plain_recursion_does(x64, stay, spread):
         np.testing.assert_allclose(ours, plain, rtol=1e-9)
 
 
+@form_for("cpu")
 def test_viterbi_on_a_long_series_of_odd_length(x64):
     best = np.random.default_rng(0).integers(3, size=541_783)
     first, valid = np.arange(len(best)) == 0, np.ones(len(best), bool)
@@ -249,6 +268,7 @@ def test_viterbi_on_a_long_series_of_odd_length(x64):
 
 
 @pytest.mark.parametrize("stay", [0.9, 0.9999])
+@form_for("cpu")
 def test_pieces_of_a_long_chain_give_what_the_plain_recursion_does(x64, monkeypatch, stay):
     monkeypatch.setattr(scaled, "_PIECE_ROWS", 300)  # five pieces of 280 rows
     rng, row = np.random.default_rng(0), np.arange(1390)
