@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
-from benchmarks.timing import best_times, in_float64, iteration_times
+from benchmarks.timing import ROUNDS, best_times, in_float64, iteration_times
 
 import jaxregime as jxr
 
@@ -88,7 +88,9 @@ def family_em(family, iterations=40):
     if plain is not None:
         options = {"tol": -np.inf, "implementation": "scaling", "random_state": 0}
         fits["hmmlearn"] = lambda n: plain[0](REGIMES, n_iter=n, **options).fit(plain[1])
-    return {name: 1e9 * seconds / LENGTH for name, seconds in iteration_times(fits, iterations).items()}
+    # A call takes a tenth of a second, so a few rounds may all fall in a busy spell of the machine.
+    times = iteration_times(fits, iterations, rounds=ROUNDS if plain else 5 * ROUNDS)
+    return {name: 1e9 * seconds / LENGTH for name, seconds in times.items()}
 
 
 def student_em():
