@@ -20,7 +20,7 @@ def _in_lanes(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
     return jax.vmap(function, in_axes=-1, out_axes=-1)
 
 
-def _join_earlier(join: Callable[[PyTree, PyTree], PyTree], maps: PyTree, blocks: int) -> PyTree:
+def join_earlier(join: Callable[[PyTree, PyTree], PyTree], maps: PyTree, blocks: int) -> PyTree:
     """Each block's map, joined to those of all the blocks before it."""
 
     def double(level: Array, maps: PyTree) -> PyTree:
@@ -63,6 +63,6 @@ def scan_in_blocks(
     lanes = jax.tree.map(to_lanes, rows)
     head, tail = (jax.tree.map(lambda x, at=at: x[at], lanes) for at in (0, slice(1, None)))
     maps, _ = lax.scan(lambda so_far, row: (step(so_far, row)[0], None), _in_lanes(as_map)(head), tail)
-    leaving = _in_lanes(lambda whole: join(first, whole))(_join_earlier(join, maps, blocks))
+    leaving = _in_lanes(lambda whole: join(first, whole))(join_earlier(join, maps, blocks))
     entering = jax.tree.map(lambda a, b: jnp.concatenate([a[..., None], b[..., :-1]], -1), first, leaving)
     return jax.tree.map(to_rows, lax.scan(step, entering, lanes)[1])

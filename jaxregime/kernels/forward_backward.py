@@ -1,6 +1,7 @@
 """Exact filtering and smoothing, and their derivatives."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,11 +20,15 @@ def _settled(chain: Chain) -> Chain:
     return chain._replace(log_emission=stored(chain.log_emission))
 
 
+def _run(chain: Chain, fast: Callable, in_parallel: Callable, in_turn: Callable) -> Any:
+    if not parallel_in_time(len(chain.log_initial)):
+        return with_fallback(fast, in_turn)(_settled(chain))
+    return with_fallback(fast, in_parallel)(chain) if scaled.fills_accelerator(chain) else in_parallel(chain)
+
+
 @jax.custom_jvp
 def run_filter(chain: Chain) -> Filtered:
-    if parallel_in_time(len(chain.log_initial)):
-        return parallel.run_filter(chain)
-    return with_fallback(scaled.run_filter, log_space.run_filter)(_settled(chain))
+    return _run(chain, scaled.run_filter, parallel.run_filter, log_space.run_filter)
 
 
 @run_filter.defjvp
@@ -41,9 +46,7 @@ def run_smoother(chain: Chain) -> Smoothed:
             Chain._make([False, by_row, *[True] * 4]),
             Smoothed._make([False, True, True, by_row]),
         )
-    if parallel_in_time(len(chain.log_initial)):
-        return parallel.run_smoother(chain)
-    return with_fallback(scaled.run_smoother, log_space.run_smoother)(_settled(chain))
+    return _run(chain, scaled.run_smoother, parallel.run_smoother, log_space.run_smoother)
 
 
 @run_smoother.defjvp

@@ -8,13 +8,14 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.lax import dynamic_slice_in_dim
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxregime.kernels.arithmetic import SHORT_AXIS, cross_sum, finite_shift, long_sum, row_max, row_sum
 from jaxregime.kernels.chain import Chain, Filtered, Smoothed
-from jaxregime.kernels.execution import on_flat, stored
+from jaxregime.kernels.execution import on_cpu, on_flat, stored
 from jaxregime.kernels.special import log
-from jaxregime.kernels.sweeps import Edges, Steps, sweep
+from jaxregime.kernels.sweeps import Edges, Steps, ahead_of, sweep
 
 # Multiplying out a block costs K times as much as a sweep, so it pays only for few states.
 MOST_STATES_IN_LANES = 4
@@ -22,6 +23,7 @@ MOST_STATES_IN_LANES = 4
 LANES = 56
 SHORTEST_BLOCK = 4
 _PIECE_ROWS, _FEWEST_PIECES = 2**16, 4  # a piece's working arrays stay in the cache
+_ACCELERATOR_STEPS, _ACCELERATOR_LANES = 17, 2**18
 _PADDING = 0b111  # as flags
 
 
@@ -46,8 +48,14 @@ class _Layout(NamedTuple):
         return jnp.moveaxis(x, -1, 0).reshape(-1, *x.shape[1:-1])[: self.rows]
 
 
+def fills_accelerator(chain: Chain) -> bool:
+    return chain.picks is None and len(chain.log_initial) <= SHORT_AXIS
+
+
 def _layout(chain: Chain) -> _Layout:
     rows, states = chain.log_emission.shape
+    if not on_cpu() and fills_accelerator(chain):
+        return _Layout(rows, min(-(-rows // _ACCELERATOR_STEPS), _ACCELERATOR_LANES))
     pays = chain.picks is None and states <= MOST_STATES_IN_LANES and rows >= LANES * SHORTEST_BLOCK
     return _Layout(rows, LANES if pays else 1)
 
@@ -76,98 +84,108 @@ def _sum_pairs(chain: Chain, origin: Float[Array, "T K"], target: Float[Array, "
 
 
 class _Outcome(NamedTuple):
-    """XLA drops the backward sweep where only the filter is used."""
+    """XLA drops the backward sweep where only the filter is used. The likelihood is NaN if in doubt."""
 
     filtered: Filtered
     smoothed: Smoothed
-    trusted: Bool[Array, ""]
 
 
-def _run_piece(chain: Chain, rows: tuple[Array, Array], edges: Edges) -> tuple[_Outcome, Edges]:
-    """`rows` holds the log emissions and the flags of some or all of the chain's rows."""
-    layout, transition = _layout(chain)._replace(rows=len(rows[0])), jnp.exp(chain.log_transition)
-    flags = layout.to_lanes(rows[1], _PADDING)[:, None]
+class _Piece(NamedTuple):
+    """Some or all of a chain's rows, in lanes."""
+
+    layout: _Layout
+    steps: Steps
+    shift: Float[Array, "L 1 B"]  # the log of the evidence's scale
+    valid: Bool[Array, "L 1 B"]
+    restarts: Bool[Array, "L 1 B"]
+
+
+def _piece(chain: Chain, log_emission: Float[Array, "T K"], flags: Int[Array, " T"]) -> _Piece:
+    layout = _layout(chain)._replace(rows=len(flags))
+    flags = layout.to_lanes(flags, _PADDING)[:, None]
     valid, restarts, ends = flags & 1 == 0, flags & 2 > 0, flags & 4 > 0
     # A state that nothing moves into, such as padding, must not set the scale.
-    never_entered = jnp.isneginf(chain.log_transition).reshape(-1, transition.shape[-1]).all(axis=0)
+    never_entered = jnp.isneginf(chain.log_transition).reshape(-1, len(chain.log_initial)).all(axis=0)
     at_start, afterwards = (
         chain.log_initial[None, :, None],
         jnp.where(never_entered, -jnp.inf, 0)[None, :, None],
     )
-    log_evidence = jnp.where(valid, layout.to_lanes(rows[0], 0), 0)
+    log_evidence = jnp.where(valid, layout.to_lanes(log_emission, 0), 0)
     log_evidence += jnp.where(restarts, at_start, afterwards)
     shift = stored(finite_shift(row_max(log_evidence, axis=1))[:, None])
     evidence = on_flat(jnp.exp, log_evidence - shift)
+    return _Piece(layout, Steps(evidence, ends[:, 0], chain.picks), shift, valid, restarts)
 
-    steps = Steps(evidence, ends[:, 0], chain.picks)
-    joint, later, pairs, passed_on = sweep(
+
+def _run_piece(chain: Chain, piece: _Piece, edges: Edges) -> tuple[Float[Array, "K 1"], _Outcome]:
+    """The prediction for the row after the piece, and the results for its own."""
+    (layout, steps, shift, valid, restarts), transition = piece, jnp.exp(chain.log_transition)
+    joint, later, pairs, predicted = sweep(
         transition, steps, edges, with_pairs=_sums_pairs_in_loop(chain, layout)
     )
     mass = row_sum(joint, axis=1)[:, None]
-    log_predictive = jnp.where(valid, log(mass) + shift, 0)[:, 0]
     filtered = layout.to_rows(joint * stored(1 / mass))
     smoothed = layout.to_rows(stored(jnp.where(valid, joint * later, 0)))
     if pairs is None:
-        ahead = layout.to_rows(jnp.where(restarts, 0, evidence * later))
+        ahead = layout.to_rows(jnp.where(restarts, 0, steps.evidence * later))
         pairs = _sum_pairs(chain, filtered, jnp.roll(ahead, -1, axis=0))
 
     # The smallest normal number over this floor is still far below the floor's own rounding error.
     floor = float(jnp.finfo(mass.dtype).tiny) ** 0.4
-    doubtful = row_max(~(joint >= floor * evidence), axis=1) | ~(mass[:, 0] >= floor)
+    doubtful = row_max(~(joint >= floor * steps.evidence), axis=1) | ~(mass[:, 0] >= floor)
+    log_predictive = jnp.where(doubtful, jnp.nan, jnp.where(valid, log(mass) + shift, 0)[:, 0])
     total = long_sum(stored(log_predictive).ravel())
-    outcome = _Outcome(
+    return predicted, _Outcome(
         Filtered(total, layout.to_rows(log_predictive), filtered),
         Smoothed(total, filtered, smoothed, transition * pairs),
-        long_sum(stored(doubtful.astype(mass.dtype)).ravel()) == 0,
     )
-    return outcome, passed_on
 
 
 def _run(chain: Chain) -> _Outcome:
-    """A long chain is filtered a piece at a time, and each piece is filtered again on the way back."""
-    (count, states), rows = chain.log_emission.shape, (chain.log_emission, _flags(chain))
+    """A long chain runs a piece at a time, once a pass backwards has found the message that ends each."""
+    (count, states), log_emission, flags = chain.log_emission.shape, chain.log_emission, _flags(chain)
     flat, pieces = jnp.ones((states, 1), chain.log_emission.dtype), -(-count // _PIECE_ROWS)
-    if pieces < _FEWEST_PIECES or _layout(chain).lanes == 1:
-        return _run_piece(chain, rows, Edges(flat, flat))[0]
+    if pieces < _FEWEST_PIECES or _layout(chain).lanes == 1 or not on_cpu():
+        return _run_piece(chain, _piece(chain, log_emission, flags), Edges(flat, flat))[1]
     length = LANES * _Layout(-(-count // pieces), LANES).steps  # so that no lane ends in padding
 
-    def piece_at(start: Array) -> tuple[Array, Array]:
-        """The last piece's slice begins early, so that the whole chain is not copied to pad it."""
-        early = jnp.maximum(start + length - count, 0)
+    def last_rows(_: Array) -> tuple[Array, Array]:
+        start, spare = (pieces - 1) * length, (0, pieces * length - count)
+        return jnp.pad(log_emission[start:], (spare, (0, 0))), jnp.pad(
+            flags[start:], spare, constant_values=_PADDING
+        )
 
-        def cut(x: Array, fill: int) -> Array:
-            own = jax.lax.dynamic_slice_in_dim(x, start - early, length)
-            spare = jnp.full_like(own[: pieces * length - count], fill)
-            return jax.lax.dynamic_slice_in_dim(stored(jnp.concatenate([own, spare])), early, length)
+    def inner_rows(start: Array) -> tuple[Array, Array]:
+        return dynamic_slice_in_dim(log_emission, start, length), dynamic_slice_in_dim(flags, start, length)
 
-        return cut(rows[0], 0), cut(rows[1], _PADDING)
+    def piece_at(start: Array) -> _Piece:
+        """Only the last is padded, so that the whole chain is not copied."""
+        return _piece(chain, *jax.lax.cond(start + length > count, last_rows, inner_rows, start))
 
     def joined(x: Array) -> Array:
         return x.reshape(-1, *x.shape[2:])[:count]
 
-    def forward(predicted: Array, start: Array) -> tuple[Array, tuple]:
-        outcome, passed_on = _run_piece(chain, piece_at(start), Edges(predicted, flat))
-        return passed_on.predicted, (outcome.filtered, outcome.trusted, predicted)
+    def backward(ahead: Array, start: Array) -> tuple[Array, Array]:
+        return ahead_of(jnp.exp(chain.log_transition), piece_at(start).steps, ahead), ahead
 
-    def backward(ahead: Array, given: tuple) -> tuple[Array, tuple]:
-        outcome, passed_on = _run_piece(chain, piece_at(given[0]), Edges(given[1], ahead))
-        return passed_on.ahead, outcome.smoothed[2:]
+    def forward(predicted: Array, given: tuple) -> tuple[Array, tuple]:
+        predicted, outcome = _run_piece(chain, piece_at(given[0]), Edges(predicted, given[1]))
+        return predicted, (*outcome.filtered, *outcome.smoothed[2:])
 
     starts = length * jnp.arange(pieces)
-    _, ((totals, log_predictive, filtered), trusted, entering) = jax.lax.scan(forward, flat, starts)
-    _, (smoothed, moves) = jax.lax.scan(backward, flat, (starts, entering), reverse=True)
+    _, ends = jax.lax.scan(backward, flat, starts, reverse=True)
+    _, (totals, log_predictive, filtered, smoothed, moves) = jax.lax.scan(forward, flat, (starts, ends))
     return _Outcome(
         Filtered(totals.sum(), joined(log_predictive), joined(filtered)),
         Smoothed(totals.sum(), joined(filtered), joined(smoothed), moves.sum(axis=0)),
-        trusted.all(),
     )
 
 
 def run_filter(chain: Chain) -> tuple[Filtered, Bool[Array, ""]]:
-    filtered, _, trusted = _run(chain)
-    return filtered, trusted
+    result = _run(chain).filtered
+    return result, ~jnp.isnan(result.log_likelihood)
 
 
 def run_smoother(chain: Chain) -> tuple[Smoothed, Bool[Array, ""]]:
-    _, smoothed, trusted = _run(chain)
-    return smoothed, trusted
+    result = _run(chain).smoothed
+    return result, ~jnp.isnan(result.log_likelihood)

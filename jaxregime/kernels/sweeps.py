@@ -14,8 +14,9 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxregime.kernels.arithmetic import SHORT_AXIS, add_all, add_at, contract, normalise, row_sum
+from jaxregime.kernels.blocks import join_earlier
 from jaxregime.kernels.chain import pick, pick_rows
-from jaxregime.kernels.execution import MOST_UNROLLED_STATES, single_kernel
+from jaxregime.kernels.execution import MOST_UNROLLED_STATES, on_cpu, single_kernel
 
 _SHORTEST_HEAD, _LONGEST_HEAD = 64, 2048
 _ROUNDINGS = 32
@@ -41,7 +42,7 @@ class Sweep(NamedTuple):
     joint: Float[Array, "L K B"]  # p(state t, row t | earlier rows), in the scale of the evidence
     later: Float[Array, "L K B"]  # p(later rows | state t), scaled so that joint * later is smoothed
     pairs: Float[Array, "*Z K K"] | None  # the expected moves, divided by their probabilities
-    passed_on: Edges  # to the rows after and before these
+    predicted: Float[Array, "K 1"]  # for the row after these
 
 
 def _states(message: Float[Array, "*R K B"]) -> list[Float[Array, "*R 1 B"]]:
@@ -139,16 +140,47 @@ def _sweep_from(edges: Edges, transition: Array, steps: Steps, *, with_pairs: bo
     pairs = jnp.zeros((*transition.shape, lanes), transition.dtype) if with_pairs else None
     before = jax.tree.map(lambda x: jnp.roll(x, 1, axis=0), steps[1:])
     later, pairs = steps.run(_backward, last, transition.mT, steps, before, joint, pairs)
-    passed_on = Edges(beyond[:, -1:], steps.evidence[0, :, :1] * later[0, :, :1])
-    return Sweep(joint, later, None if pairs is None else pairs.sum(axis=-1), passed_on)
+    return Sweep(joint, later, None if pairs is None else pairs.sum(axis=-1), beyond[:, -1:])
+
+
+def _sweep_blocks(transition: Float[Array, "K K"], steps: Steps, outer: Edges) -> Sweep:
+    """The blocks form a short chain of their own."""
+    _, states, lanes = steps.evidence.shape
+    flat = jnp.ones((lanes, states, 1), transition.dtype)
+    blocks = Steps(flat, jnp.zeros((lanes, 1), bool), jnp.arange(lanes, dtype=jnp.int32))
+    return _sweep_from(outer, _block_products(transition, steps), blocks, with_pairs=False)
+
+
+def ahead_of(
+    transition: Float[Array, "K K"], steps: Steps, ahead: Float[Array, "K 1"]
+) -> Float[Array, "K 1"]:
+    """The message to the rows before these, from that of the rows after them."""
+    return _sweep_blocks(transition, steps, Edges(jnp.ones_like(ahead), ahead)).later[0]
+
+
+def _edges_in_turn(transition: Float[Array, "K K"], steps: Steps, outer: Edges) -> Edges:
+    inner = _sweep_blocks(transition, steps, outer)
+    return Edges(inner.joint[..., 0].T, jnp.hstack([inner.later[1:, :, 0].T, outer.ahead]))
+
+
+def _multiply(left: Float[Array, "2 K K"], right: Float[Array, "2 K K"]) -> Float[Array, "2 K K"]:
+    """Up to a factor, which keeps a long product from underflow."""
+    mass = row_sum(row_sum(left, axis=1) * row_sum(right))
+    return row_sum(left[:, :, None] * right.mT[:, None]) / mass[:, None, None]
+
+
+def _edges_by_doubling(transition: Float[Array, "K K"], steps: Steps, outer: Edges) -> Edges:
+    """For very many lanes. The backward messages are the forward ones of the mirrored chain."""
+    products = jnp.moveaxis(_products(transition, steps), 0, -1)
+    both = jnp.stack([products, products.swapaxes(0, 1)[..., ::-1]])
+    first = jnp.stack(outer)
+    leaving = row_sum(first[:, :, None] * join_earlier(_multiply, both, products.shape[-1]), axis=1)
+    predicted, ahead = jnp.concatenate([first, (leaving / total(leaving))[..., :-1]], axis=-1)
+    return Edges(predicted, ahead[:, ::-1])
 
 
 def sweep(transition: Float[Array, "*Z K K"], steps: Steps, edges: Edges, *, with_pairs: bool) -> Sweep:
     """Both recursions, from the messages around all lanes. Several lanes need a constant transition."""
-    _, states, lanes = steps.evidence.shape
-    if lanes > 1:  # the blocks form a short chain of their own
-        flat = jnp.ones((lanes, states, 1), transition.dtype)
-        blocks = Steps(flat, jnp.zeros((lanes, 1), bool), jnp.arange(lanes, dtype=jnp.int32))
-        inner = _sweep_from(edges, _block_products(transition, steps), blocks, with_pairs=False)
-        edges = Edges(inner.joint[..., 0].T, jnp.hstack([inner.later[1:, :, 0].T, edges.ahead]))
+    if steps.evidence.shape[-1] > 1:
+        edges = (_edges_in_turn if on_cpu() else _edges_by_doubling)(transition, steps, edges)
     return _sweep_from(edges, transition, steps, with_pairs=with_pairs)
