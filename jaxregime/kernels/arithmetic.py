@@ -9,12 +9,13 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
-from jaxregime.kernels.execution import stored
+from jaxregime.kernels.execution import on_cpu, stored
 from jaxregime.kernels.sharding import is_sharded
 
 # Up to this length, arithmetic written out term by term beats XLA's reductions and products.
 SHORT_AXIS = 8
 _MOST_WRITTEN_OUT = 32  # products for each row
+_MOST_CACHED_ROWS, _RUN = 2**17, 2**12
 
 Term = TypeVar("Term")
 
@@ -106,8 +107,32 @@ def long_sum(x: Float[Array, "*rest T"]) -> Float[Array, "*rest"]:
     length = x.shape[-1] // SHORT_AXIS
     if length < SHORT_AXIS or is_sharded():
         return x.sum(axis=-1)
+    if x.ndim > 1 and x.shape[-1] > _MOST_CACHED_ROWS and on_cpu():
+        return _sum_by_runs(x)
     folded = add_all([x[..., i * length : (i + 1) * length] for i in range(SHORT_AXIS)])
     return stored(folded).sum(axis=-1) + x[..., SHORT_AXIS * length :].sum(axis=-1)
+
+
+def _sum_by_runs(x: Float[Array, "*rest T"]) -> Float[Array, "*rest"]:
+    """All sums take one run of rows before the next, so that the factors that they share are read once."""
+    whole = x.shape[-1] - x.shape[-1] % _RUN
+    runs = x[..., :whole].reshape(*x.shape[:-1], -1, SHORT_AXIS, _RUN // SHORT_AXIS)
+    folded = jnp.moveaxis(row_sum(runs, axis=-2), -2, 0)
+    return stored(folded).sum(axis=-1).sum(axis=0) + x[..., whole:].sum(axis=-1)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def for_each_row(x: Float[Array, "*rest"], rows: int) -> Float[Array, "*rest T"]:
+    """A parameter along a new last axis. Its gradient is added up in slices, as `long_sum` would."""
+    return jnp.broadcast_to(x[..., None], (*x.shape, rows))
+
+
+@for_each_row.defjvp
+def _in_slices(rows: int, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    if rows < _RUN or is_sharded() or not on_cpu():
+        return for_each_row(*primals, rows), for_each_row.fun(*tangents, rows)
+    part, rest = (for_each_row.fun(*tangents, length) for length in divmod(rows, SHORT_AXIS))
+    return for_each_row(*primals, rows), jnp.concatenate([stored(part)] * SHORT_AXIS + [rest], axis=-1)
 
 
 def cross_sum(left: Float[Array, "T I"], right: Float[Array, "T J"]) -> Float[Array, "I J"]:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from jaxregime.kernels.arithmetic import SHORT_AXIS, long_sum, row_sum, safe_divide
+from jaxregime.kernels.arithmetic import SHORT_AXIS, for_each_row, long_sum, row_sum, safe_divide
 from jaxregime.kernels.execution import stored, within_memory
 from jaxregime.parts.base import as_floats
 from jaxregime.parts.conjugate import draw_regression
@@ -50,7 +50,7 @@ class DiagonalGaussian(AbstractWithMeans):
 
     def log_prob(self, series: Series) -> Float[Array, "T K"]:
         def in_regime(parameters: tuple[Array, Array, Array]) -> Float[Array, " T"]:
-            mean, precision, log_constant = (x[None] for x in parameters)
+            mean, precision, log_constant = (for_each_row(x, len(series.values)).T for x in parameters)
             terms = log_constant + precision * (series.values - mean) ** 2
             return -0.5 * row_sum(jnp.where(series.observed, terms, 0))
 
@@ -65,19 +65,21 @@ class DiagonalGaussian(AbstractWithMeans):
         return Marginals(self.means, self.variances)
 
     def maximise(self, series: Series, weights: Weights, prior: Prior, search: Array | bool) -> Self:
-        columns = stored(series.values.T)
+        columns, noise = stored(series.values.T)[None], prior.noise_variance[None]
 
-        def in_regime(weight: Float[Array, " T"]) -> tuple[Array, Array]:
-            weight = weight[None] if series.value_gaps is None else weight[None] * series.observed.T
+        def in_regimes(weight: Float[Array, "K T"]) -> tuple[Array, Array]:
+            weight = (
+                weight[:, None] if series.value_gaps is None else weight[:, None] * series.observed.T[None]
+            )
             total = long_sum(weight)
             mean = safe_divide(long_sum(weight * columns), total)
             # A second pass, since raw moments cancel when regimes lie far apart.
-            scatter = long_sum(weight * (columns - mean[:, None]) ** 2)
-            variance = (scatter + prior.variance * prior.noise_variance) / (total + prior.variance)
-            return mean, jnp.where(total > 0, variance, prior.noise_variance)
+            scatter = long_sum(weight * (columns - mean[..., None]) ** 2)
+            variance = (scatter + prior.variance * noise) / (total + prior.variance)
+            return mean, jnp.where(total > 0, variance, noise)
 
         means, variances = within_memory(
-            jax.vmap(in_regime), stored(weights.regimes.T), cells_each=self._cells_each(series)
+            in_regimes, stored(weights.regimes.T), cells_each=self._cells_each(series)
         )
         return self.replace(means=means, variances=jnp.where(collapsed(variances, prior), jnp.nan, variances))
 

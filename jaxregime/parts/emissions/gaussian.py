@@ -10,8 +10,17 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from jaxregime.kernels.arithmetic import contract, cross_sum, row_sum, safe_divide, times_rows
-from jaxregime.kernels.execution import MOST_CELLS_AT_ONCE, within_memory
+from jaxregime.kernels.arithmetic import (
+    add_all,
+    contract,
+    cross_sum,
+    for_each_row,
+    long_sum,
+    row_sum,
+    safe_divide,
+    times_rows,
+)
+from jaxregime.kernels.execution import MOST_CELLS_AT_ONCE, by_columns, stored, within_memory
 from jaxregime.kernels.factors import Factors, factorise
 from jaxregime.parts.base import as_floats
 from jaxregime.parts.conjugate import draw_regression
@@ -20,6 +29,8 @@ from jaxregime.parts.emissions.diagonal_gaussian import collapsed
 from jaxregime.parts.prior import Prior
 from jaxregime.parts.series import NO_INPUTS, Inputs, Row, Series, Units
 from jaxregime.parts.supports import Covariance, Real
+
+_MOST_WRITTEN_OUT = 5  # columns
 
 
 def _observed_factor(covariance: Float[Array, "C C"], observed: Bool[Array, " C"]) -> Factors:
@@ -45,24 +56,35 @@ def _over_gap_rows(
     return stacked.reshape(len(rows), *stacked.shape[2:]), jax.tree.map(lambda x: x.sum(axis=0), sums)
 
 
+def _distance(values: Float[Array, "T C"], mean: Float[Array, " C"], whiten: Float[Array, "C C"]) -> Array:
+    """The squared Mahalanobis distance. A few columns are written out, which also speeds up gradients."""
+    if len(mean) > _MOST_WRITTEN_OUT:
+        return row_sum(times_rows(values - mean[None], whiten) ** 2)
+    residuals = [values[:, j] - for_each_row(mean[j], len(values)) for j in range(len(mean))]
+    white = [
+        add_all([for_each_row(whiten[i, j], len(values)) * residuals[j] for j in range(i + 1)])
+        for i in range(len(mean))
+    ]
+    return add_all([column**2 for column in white])
+
+
 def log_density(series: Series, mean: Float[Array, " C"], covariance: Float[Array, "C C"]) -> Array:
-    residuals = series.values - mean[None]
-    if len(mean) == 1:
-        terms = residuals[:, 0] ** 2 * (1 / covariance[0, 0]) + jnp.log(2 * math.pi * covariance[0, 0])
-        return jnp.where(series.observed[:, 0], -0.5 * terms, 0)
     whiten = factorise(covariance).whiten
-    distance = row_sum(times_rows(residuals, whiten) ** 2)
-    density = jnp.log(jnp.diagonal(whiten)).sum() - 0.5 * (distance + len(mean) * math.log(2 * math.pi))
+    log_constant = jnp.log(jnp.diagonal(whiten)).sum() - 0.5 * len(mean) * math.log(2 * math.pi)
+    density = for_each_row(log_constant, len(series.values)) - 0.5 * _distance(series.values, mean, whiten)
+    if len(mean) == 1:
+        return jnp.where(series.observed[:, 0], density, 0)
     if series.value_gaps is None:
         return density
 
-    def marginal(observed: Array, residual: Array) -> tuple[Array, None]:
+    def marginal(observed: Array, values: Array) -> tuple[Array, None]:
         whiten = _observed_factor(covariance, observed).whiten
-        white = row_sum(whiten * jnp.where(observed, residual, 0)[None])
+        white = row_sum(whiten * jnp.where(observed, values - mean, 0)[None])
         terms = 0.5 * (white**2 + math.log(2 * math.pi)) - jnp.log(jnp.diagonal(whiten))
         return -jnp.where(observed, terms, 0).sum(), None
 
-    return density.at[series.value_gaps.rows].set(_over_gap_rows(marginal, series, residuals)[0], mode="drop")
+    with_gaps, _ = _over_gap_rows(marginal, series, series.values)
+    return density.at[series.value_gaps.rows].set(with_gaps, mode="drop")
 
 
 def fill_gaps(series: Series, weight: Array, mean: Array, covariance: Array) -> tuple[Array, Array]:
@@ -144,12 +166,12 @@ class Gaussian(AbstractWithMeans):
         def in_regime(given: tuple[Array, Array, Array]) -> tuple[Array, Array]:
             weight = given[0]
             values, uncertainty = fill_gaps(series, *given)
-            total = weight.sum()
+            values, total = by_columns(values), long_sum(weight)
             mean = safe_divide(cross_sum(weight[:, None], values)[0], total)
             scatter = cross_sum(weight[:, None] * (values - mean[None]), values - mean[None])
             return mean, estimate_covariance(scatter + uncertainty, total, prior)
 
-        given = (weights.regimes.T, self.means, self.covariances)
+        given = (stored(weights.regimes.T), self.means, self.covariances)
         means, covariances = within_memory(jax.vmap(in_regime), given, cells_each=self._cells_each(series))
         return self.replace(means=means, covariances=unless_collapsed(covariances, prior))
 
