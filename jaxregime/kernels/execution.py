@@ -1,12 +1,13 @@
 """How a recursion is handed to XLA. Nothing here changes a result."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.custom_batching import custom_vmap
+from jax.custom_batching import custom_vmap, sequential_vmap
 from jax.experimental.xla_metadata import set_xla_metadata
 
 from jaxregime.kernels.sharding import is_sharded
@@ -83,9 +84,19 @@ def _broadcast(size: int, batched: Any, arrays: Any) -> Any:
 
 
 def in_turn_on_cpu(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Under `vmap` on a CPU, run members in turn, so that branches and loops stay real."""
-    sequential = jax.custom_batching.sequential_vmap(lambda *arrays: function(*arrays))
-    return lambda *arrays: sequential(*arrays) if on_cpu() else function(*arrays)
+    """Under `vmap` on a CPU, run members in turn, so that branches and loops stay real.
+
+    Keyword arguments are static.
+    """
+
+    @functools.wraps(function)
+    def call(*arrays: Any, **static: Any) -> Any:
+        def member(*arrays: Any) -> Any:
+            return function(*arrays, **static)
+
+        return (sequential_vmap(member) if on_cpu() else member)(*arrays)
+
+    return call
 
 
 @custom_vmap

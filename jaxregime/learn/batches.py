@@ -17,7 +17,7 @@ from jaxregime.learn.devices import accelerators
 
 # Of input; the working arrays are some tens of times larger.
 _BYTES_PER_DEVICE, _BYTES_PER_CORE = 2**27, 2**22
-_BLOCKS_PER_CORE = 8
+_BLOCKS_PER_CORE, _JOBS_PER_CALL = 8, 16
 _QUIET_SECONDS = 5
 _CELLS_FOR_ACCELERATOR = 2**22  # per core; fewer are done before an accelerator has compiled
 
@@ -41,12 +41,16 @@ def _with_these_settings(function: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
+def in_background(function: Callable[..., Any], *given: Any) -> None:
+    threading.Thread(target=_with_these_settings(function), args=given).start()
+
+
 def compile_ahead(function: Any, *given: Any, **static: Any) -> None:
     """Have another thread compile a jitted function, which JAX's cache then holds for its first call."""
     leaves, structure = jax.tree.flatten(given)
     if (call := (function, structure, *map(np.shape, leaves), *static.values())) not in _compiled_ahead:
         _compiled_ahead.add(call)
-        threading.Thread(target=_with_these_settings(function.lower(*given, **static).compile)).start()
+        in_background(function.lower(*given, **static).compile)
 
 
 def _on_threads(
@@ -75,16 +79,22 @@ def _on_the_host(x: Any) -> Any:
     )
 
 
-def _in_blocks(function: Callable[..., Any], batch: tuple, devices: list[Any], advance: Advance) -> Any:
+def _block_length(batch: tuple, devices: list[Any]) -> int:
+    leaves = jax.tree.leaves(batch)
+    # A core takes several blocks, so that a slow one does not leave the others idle.
+    share = -(-len(leaves[0]) // (len(devices) or _BLOCKS_PER_CORE * cores()))
+    most_bytes, size = _BYTES_PER_DEVICE if devices else _BYTES_PER_CORE, sum(x[:1].nbytes for x in leaves)
+    return min(1 << (share - 1).bit_length(), max(most_bytes // max(size, 1), 1))
+
+
+def _in_blocks(
+    function: Callable[..., Any], batch: tuple, devices: list[Any], advance: Advance, block: int = 0
+) -> Any:
     """Apply a function of stacked members to a block at a time on each device or, with none, on each core."""
     batch = jax.tree.map(_on_the_host, batch)
     if len(counts := {leaf.shape[:1] for leaf in jax.tree.leaves(batch)}) != 1 or min(counts) <= (0,):
         raise ValueError(f"Every array needs the members along its first axis; got the lengths {counts}.")
-    [(count,)], size = counts, sum(leaf[:1].nbytes for leaf in jax.tree.leaves(batch))
-    # A core takes several blocks, so that a slow one does not leave the others idle.
-    share = -(-count // (len(devices) or _BLOCKS_PER_CORE * cores()))
-    most_bytes = _BYTES_PER_DEVICE if devices else _BYTES_PER_CORE
-    block = min(1 << (share - 1).bit_length(), max(most_bytes // max(size, 1), 1))
+    [(count,)], block = counts, block or _block_length(batch, devices)
     idle: SimpleQueue[Any] = SimpleQueue()
     for device in devices or [jax.default_device.value] * cores():
         idle.put(device)
@@ -117,15 +127,16 @@ def _stacked(
 ) -> list[Any]:
     alike: dict[tuple, dict[int, list]] = defaultdict(dict)
     by_number: dict[int, Any] = {}
+    block = 0 if devices else _JOBS_PER_CALL  # one length on a CPU, so that each shape compiles once
     for number, job in enumerate(jobs):
         leaves, structure = jax.tree.flatten(job)
         alike[structure, tuple(map(np.shape, leaves))][number] = leaves
     for (structure, _), members in alike.items():
         numbers, size = list(members), sum(np.asarray(leaf).nbytes for leaf in next(iter(members.values())))
-        at_once = len(devices) * max(_BYTES_PER_DEVICE // size, 1)
+        at_once = (len(devices) or 1) * max(_BYTES_PER_DEVICE // size, 1)
         for own in (numbers[first : first + at_once] for first in range(0, len(numbers), at_once)):
             batch = jax.tree.unflatten(structure, map(np.stack, zip(*(members[n] for n in own), strict=True)))
-            results, shape = jax.tree.flatten(_in_blocks(jax.vmap(function), batch, devices, advance))
+            results, shape = jax.tree.flatten(_in_blocks(jax.vmap(function), batch, devices, advance, block))
             by_number |= {n: jax.tree.unflatten(shape, [x[at] for x in results]) for at, n in enumerate(own)}
     return [by_number[number] for number in range(len(jobs))]
 
@@ -138,18 +149,25 @@ def progress_bar(title: str | None, total: int) -> tqdm:
 
 
 def run_all(
-    function: Callable[..., Any], jobs: Sequence[tuple], *, progress: str | None = None, cells: int = 0
+    function: Callable[..., Any],
+    jobs: Sequence[tuple],
+    *,
+    progress: str | None = None,
+    cells: int = 0,
+    stacked: bool = False,
 ) -> list[Any]:
     """`function(*job)` for each job, as NumPy arrays. Long work shows a bar, titled `progress`.
 
-    `cells` is the rows times states of all the jobs, for work that is parallel in time.
+    `cells` is the rows times states of all the jobs, for work that is parallel in time. With `stacked`, a
+    core also takes several jobs in one call, under `vmap`.
     """
     devices = accelerators() if cells > _CELLS_FOR_ACCELERATOR * min(cores(), len(jobs)) else []
-    if len(jobs) <= 1 and not progress and not devices:  # starting a thread may take longer than the job
+    stacked |= bool(devices)
+    if len(jobs) <= 1 and not progress and not stacked:  # starting a thread may take longer than the job
         return [jax.device_get(function(*job)) for job in jobs]
     with progress_bar(progress, len(jobs)) as bar:
         return (
             _stacked(function, jobs, devices, bar.update)
-            if devices
+            if stacked
             else _on_threads(function, jobs, bar.update)
         )

@@ -57,6 +57,7 @@ def _search_period(model: RegimeModel, by_gradient: bool) -> int | None:
 
 
 @functools.partial(jax.jit, static_argnames=("optimiser", "capacity", "ages"))
+@in_turn_on_cpu
 def climb(
     model: RegimeModel,
     series: Series,
@@ -136,8 +137,7 @@ def _em(
     optimiser: Optimiser | None,
     ages: int,
 ) -> Result:
-    run = in_turn_on_cpu(functools.partial(climb, optimiser=optimiser, capacity=max_iter + 1, ages=ages))
-    end = run(model, series, prior, jnp.asarray(max_iter), jnp.asarray(tol))
+    end = climb(model, series, prior, max_iter, tol, optimiser=optimiser, capacity=max_iter + 1, ages=ages)
     if model.duration is None:
         return Result(end.model, markov.log_likelihood(end.model, series), *end[1:])
     return Result(end.model, semi_markov.log_likelihood(end.model, series, ages)[0], *end[1:])

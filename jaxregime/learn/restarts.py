@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxregime.kernels.execution import QUICK_TO_COMPILE
-from jaxregime.learn.batches import compile_ahead, run_all
+from jaxregime.kernels.execution import QUICK_TO_COMPILE, in_turn_on_cpu
+from jaxregime.learn.batches import compile_ahead, in_background, run_all
 from jaxregime.learn.loop import MAX_ITER, ROUGH_TOLERANCE, Climb, Status, climb
 from jaxregime.learn.processes import with_series_shared
 from jaxregime.learn.starts import WARM_UP, forbids_moves, rough_start, warm_up
@@ -24,8 +24,11 @@ from jaxregime.parts.series import Series
 _HEATS = ((10, 3), (WARM_UP - 10, 1))  # iterations, and how many starts then go on
 
 _SAMPLED_RUNS, _RUN = 256, 512
-_rough_start = jax.jit(rough_start, static_argnames="forbids", compiler_options=QUICK_TO_COMPILE)
+_rough_start = jax.jit(
+    in_turn_on_cpu(rough_start), static_argnames="forbids", compiler_options=QUICK_TO_COMPILE
+)
 _QUICK_CELLS = 2**15  # a batch of fewer is done in less time than the better code takes to compile
+_FEWEST_STACKED, _MOST_STACKED_CELLS = 100, 2**12
 _quick_climb = jax.jit(
     climb, static_argnames=("optimiser", "capacity", "ages"), compiler_options=QUICK_TO_COMPILE
 )
@@ -41,6 +44,7 @@ class Settings(NamedTuple):
     progress: bool
     distributed: bool = False  # whether all processes share each climb, by series
     brief: bool = False  # whether compiling takes longer than climbing
+    stacked: bool = False  # whether climbs are so many and small that a call should take several
 
 
 class Problem(NamedTuple):
@@ -66,10 +70,12 @@ class _Job(NamedTuple):
     ages: int
 
 
-def _fit_all(function: Callable[..., Any], jobs: Sequence[tuple], title: str | None) -> Iterator[Any]:
+def _fit_all(
+    function: Callable[..., Any], jobs: Sequence[tuple], settings: Settings, title: str | None
+) -> Iterator[Any]:
     """For jobs that begin with a model and a series. Recursions over ages are not parallel in time."""
     cells = sum(len(series.valid) * model.regimes for model, series, *_ in jobs if model.duration is None)
-    return iter(run_all(function, jobs, progress=title, cells=cells))
+    return iter(run_all(function, jobs, progress=title, cells=cells, stacked=settings.stacked))
 
 
 def _climb(
@@ -84,7 +90,9 @@ def _climb(
 
 def _climb_all(groups: Sequence[Sequence[_Job]], settings: Settings, title: str | None) -> list[list[Climb]]:
     jobs = list(itertools.chain(*groups))
-    run_each = with_series_shared if settings.distributed else partial(_fit_all, title=title)
+    run_each = (
+        with_series_shared if settings.distributed else partial(_fit_all, settings=settings, title=title)
+    )
     ends = {
         ages: run_each(
             partial(_climb, settings=settings, ages=ages), [job[:2] for job in jobs if job.ages == ages]
@@ -126,7 +134,10 @@ def _rough_starts(problems: Sequence[Problem], settings: Settings, title: str | 
             for number in own
         ]
         return _fit_all(
-            lambda *job: _rough_start(*job[:2], key, job[2], settings.prior, forbids), jobs, title
+            lambda *job: _rough_start(*job[:2], key, job[2], settings.prior, forbids=forbids),
+            jobs,
+            settings,
+            title,
         )
 
     pairs = list(zip(problems, numbers, strict=True))
@@ -170,13 +181,26 @@ def _finish(groups: list[list[_Job]], settings: Settings, title: str | None) -> 
 
 def _compile_climb_ahead(problems: Sequence[Problem], settings: Settings) -> None:
     """While the starts compile. The blank has their shapes and, without durations, their ages."""
-    if problems and problems[0].blank.duration is None and not settings.distributed:
+    if not problems or problems[0].blank.duration is not None or settings.distributed:
+        return
+    if settings.stacked:  # what `vmap` calls cannot be compiled without running it
+        no_steps = partial(_climb, settings=settings._replace(max_iter=0), ages=2)
+        in_background(_fit_all, no_steps, [problems[0][:2]], settings, None)
+    else:
         _climb(*problems[0][:2], settings=settings, ages=2, ahead=True)
 
 
 def is_brief(problems: Sequence[Problem]) -> bool:
     cells = sum(len(series.valid) * blank.regimes for blank, series, *_ in problems)
     return cells <= _QUICK_CELLS and all(problem.blank.duration is None for problem in problems)
+
+
+def are_many_and_small(problems: Sequence[Problem]) -> bool:
+    """Then Python takes longer to start a climb than a core takes to run it."""
+    return len(problems) >= _FEWEST_STACKED and all(
+        len(series.valid) * blank.regimes <= _MOST_STACKED_CELLS and blank.duration is None
+        for blank, series, *_ in problems
+    )
 
 
 def climb_from_starts(problems: Sequence[Problem], settings: Settings, title: str) -> list[list[Climb]]:

@@ -19,7 +19,7 @@ MOST_LEVELS = 10_000
 
 def as_numbers(rows: Rows, name: Hashable) -> np.ndarray:
     """The column in float64, with NaN in its gaps."""
-    cells = rows.frame[name]
+    cells = rows.column(name)
     if cells.dtype.kind not in "biuf":
         converted = pd.to_numeric(cells.astype(object), errors="coerce")
         rows.refuse(name, (converted.isna() & cells.notna()).to_numpy(), "which is not a number")
@@ -74,7 +74,7 @@ class CategoricalColumn:
 
     def _codes(self, rows: Rows) -> np.ndarray:
         """Each cell's level, or -1 in a gap. A column with cuts takes numbers, or the names of its levels."""
-        cells = rows.frame[self.name]
+        cells = rows.column(self.name)
         if self.cuts is not None and (cells.dtype.kind in "biuf" or not cells.isin(self.levels).any()):
             values = as_numbers(rows, self.name)
             return np.where(np.isnan(values), -1, np.searchsorted(self.cuts, values))
@@ -128,7 +128,7 @@ def _few_whole_numbers(values: np.ndarray) -> bool:
 
 
 def distinct(rows: Rows, name: Hashable) -> list:
-    cells = rows.frame[name]
+    cells = rows.column(name)
     try:
         return cells.dropna().unique().tolist()
     except TypeError:
@@ -137,7 +137,7 @@ def distinct(rows: Rows, name: Hashable) -> list:
 
 
 def _text_levels(rows: Rows, name: Hashable, insisted: bool) -> list:
-    cells, levels = rows.frame[name].dropna(), distinct(rows, name)
+    cells, levels = rows.column(name).dropna(), distinct(rows, name)
     if not insisted:
         numeric = pd.to_numeric(pd.Series(levels, dtype=object), errors="coerce").dropna().to_numpy(float)
         if len(numeric) > len(levels) / 2 and not _few_whole_numbers(numeric):
@@ -151,7 +151,7 @@ def _text_levels(rows: Rows, name: Hashable, insisted: bool) -> list:
 
 
 def _bernoulli(rows: Rows, name: Hashable) -> Column:
-    cells = rows.frame[name]
+    cells = rows.column(name)
     if cells.dtype.kind in "iuf":
         rows.refuse(name, (cells.notna() & ~cells.isin([0, 1])).to_numpy(), "but it must be 0 or 1")
         return CategoricalColumn(name, (0, 1))
@@ -169,7 +169,7 @@ def learn_column(
     cut_if_continuous: CutRule | None,
 ) -> Column:
     """Text, booleans, pandas categoricals and a few whole numbers are categorical, unless `family` says."""
-    cells = rows.frame[name]
+    cells = rows.column(name)
     if pd.isna(cells.array).all():
         raise ValueError(f"Column {show(name)} has no values. Leave it out.")
     if cells.dtype.kind in "Mmc" or isinstance(cells.dtype, pd.PeriodDtype):

@@ -1,49 +1,22 @@
 """From the best start's model to a `Fit`, with its regimes in order."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import numpy as np
 import pandas as pd
 
-from jaxregime.kernels.execution import QUICK_TO_COMPILE
 from jaxregime.learn.batches import run_all
 from jaxregime.learn.loop import Climb, Status
 from jaxregime.learn.ordering import regime_order
 from jaxregime.learn.restarts import best_start
 from jaxregime.learn.selection import scored_rows
-from jaxregime.model import markov
-from jaxregime.model.inference import smooth_regimes
 from jaxregime.model.regime_model import RegimeModel
 from jaxregime.parts.prior import Prior
-from jaxregime.parts.series import Series
 from jaxregime.tables.candidates import Candidate
 from jaxregime.tables.choosing import Choice
 from jaxregime.tables.result import Fit
-
-_MOST_CELLS_IN_LOGS = 2**16
-
-Review = tuple[Any, Any]  # the log likelihood, and the smoothed probabilities
-
-
-def _smoothed(model: RegimeModel, series: Series, in_logs: bool) -> Review:
-    result = markov.smooth_regimes(model, series, in_logs=in_logs)
-    return result.log_likelihood, result.smoothed
-
-
-# Compiled apart from the smoother, so that the filtered probabilities are never written out.
-_review_in_logs = jax.jit(functools.partial(_smoothed, in_logs=True), compiler_options=QUICK_TO_COMPILE)
-_review_scaled = jax.jit(functools.partial(_smoothed, in_logs=False))
-
-
-def _review(model: RegimeModel, series: Series) -> Review:
-    if model.duration is not None:
-        result = smooth_regimes(model, series)
-        return result.log_likelihood, result.smoothed
-    is_small = len(series.valid) * model.emission.states**2 <= _MOST_CELLS_IN_LOGS
-    return (_review_in_logs if is_small else _review_scaled)(model, series)
+from jaxregime.tables.smoothing import Review, review_rows
 
 
 def _as_fit(candidate: Candidate, model: RegimeModel, review: Review, **record: Any) -> Fit:
@@ -92,12 +65,12 @@ def _finish(choice: Choice, winner: int, review: Review, prior: Prior | None) ->
     )
 
 
-def finish(choices: Sequence[Choice], prior: Prior | None) -> list[Fit | str]:
+def finish(choices: Sequence[Choice], prior: Prior | None, stacked: bool) -> list[Fit | str]:
     """Each choice's fit, or why it has none."""
     winners = [best_start(choice.climbs) for choice in choices]
     ends = [(choice.candidate, choice.climbs[n]) for choice, n in zip(choices, winners, strict=True)]
     jobs = [(end.model, each.problem.series) for each, end in ends if end.status != Status.FAILED]
-    reviews = iter(run_all(_review, jobs))
+    reviews = iter(run_all(review_rows, jobs, stacked=stacked))
     return [
         _failure(*end, prior) if end[1].status == Status.FAILED else _finish(choice, n, next(reviews), prior)
         for choice, n, end in zip(choices, winners, ends, strict=True)
@@ -106,7 +79,7 @@ def finish(choices: Sequence[Choice], prior: Prior | None) -> list[Fit | str]:
 
 def given_fit(candidate: Candidate, model: RegimeModel) -> Fit:
     candidate = candidate._replace(problem=candidate.problem._replace(is_start=True))
-    review = _review(model, candidate.problem.series)
+    review = review_rows(model, candidate.problem.series)
     starts = _starts({"objective": np.zeros(0), "status": [], "chosen": np.zeros(0, bool)})
     return _as_fit(
         candidate, model, review, prior=None, trace=np.array([review[0]]), starts=starts, selection=None

@@ -11,7 +11,7 @@ import pandas as pd
 
 from jaxregime.learn.devices import on_host
 from jaxregime.learn.loop import MAX_ITER, TOLERANCE
-from jaxregime.learn.restarts import Settings, is_brief
+from jaxregime.learn.restarts import Settings, are_many_and_small, is_brief
 from jaxregime.learn.selection import FOLDS
 from jaxregime.learn.steps import Optimiser
 from jaxregime.parts.prior import DEFAULT_PRIOR, NO_PRIOR, Prior
@@ -131,12 +131,16 @@ def _fit_each(
         if distributed:
             check_same_call(keys)
 
+        problems = [each.problem for offered in prepared for each in offered]
         settings = settings._replace(
-            brief=not distributed and is_brief([each.problem for offered in prepared for each in offered])
+            brief=not distributed and is_brief(problems),
+            stacked=len(problems) == len(prepared) and are_many_and_small(problems),
         )
 
         def work(numbers: list[int]) -> list[Fit | str]:
-            return finish(choose_and_fit([prepared[n] for n in numbers], settings, criterion), prior)
+            return finish(
+                choose_and_fit([prepared[n] for n in numbers], settings, criterion), prior, settings.stacked
+            )
 
         if is_batch:
             most = _most_at_once(prepared, restarts)

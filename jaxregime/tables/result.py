@@ -39,6 +39,7 @@ from jaxregime.tables.given import GRAPHS
 from jaxregime.tables.live import Live
 from jaxregime.tables.rows import Data, Rows
 from jaxregime.tables.schema import Schema
+from jaxregime.tables.smoothing import review_rows
 from jaxregime.tables.specs import Spec, check_count
 from jaxregime.tables.summary import summarise
 
@@ -233,10 +234,10 @@ class Fit(Figures):
 
     def smooth(self, data: Data) -> pd.DataFrame:
         """P(regime | the whole series). It looks ahead."""
-        rows, result = self._run(inference.smooth_regimes, data)
-        if not np.isfinite(result.log_likelihood):
+        rows, (total, smoothed) = self._run(review_rows, data)
+        if not np.isfinite(total):
             self.filter(data)  # names the row
-        return pd.DataFrame(result.smoothed[: len(rows.first)], rows.frame.index, self._labels, copy=True)
+        return pd.DataFrame(smoothed[: len(rows.first)], rows.frame.index, self._labels, copy=True)
 
     def viterbi(self, data: Data) -> pd.Series:
         """The most probable path of regimes. It looks ahead."""

@@ -4,7 +4,7 @@ import contextlib
 import datetime
 import re
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -42,6 +42,13 @@ class Rows:
     first: np.ndarray  # rows at which a series starts
     series_names: pd.Index | None
     dates: pd.Index | None = None
+    _columns: dict[Hashable, pd.Series] = field(default_factory=dict, init=False, repr=False)
+
+    def column(self, name: Hashable) -> pd.Series:
+        """It is kept, since pandas takes longer to hand one out than a short one takes to check."""
+        if name not in self._columns:
+            self._columns[name] = self.frame[name]
+        return self._columns[name]
 
     @property
     def ends(self) -> np.ndarray:
