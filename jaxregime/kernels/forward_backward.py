@@ -23,7 +23,7 @@ def _settled(chain: Chain) -> Chain:
 def _run(chain: Chain, fast: Callable, in_parallel: Callable, in_turn: Callable) -> Any:
     if not parallel_in_time(len(chain.log_initial)):
         return with_fallback(fast, in_turn)(_settled(chain))
-    return with_fallback(fast, in_parallel)(chain) if scaled.fills_accelerator(chain) else in_parallel(chain)
+    return with_fallback(fast, in_parallel)(chain) if scaled.is_in_threads(chain) else in_parallel(chain)
 
 
 @jax.custom_jvp

@@ -11,9 +11,10 @@ import jax.numpy as jnp
 from jax.lax import dynamic_slice_in_dim
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxregime.kernels import parallel_sweeps
 from jaxregime.kernels.arithmetic import SHORT_AXIS, cross_sum, finite_shift, long_sum, row_max, row_sum
 from jaxregime.kernels.chain import Chain, Filtered, Smoothed
-from jaxregime.kernels.execution import on_cpu, on_flat, stored
+from jaxregime.kernels.execution import on_flat, parallel_in_time, stored
 from jaxregime.kernels.special import log
 from jaxregime.kernels.sweeps import Edges, Steps, ahead_of, sweep
 
@@ -23,7 +24,7 @@ MOST_STATES_IN_LANES = 4
 LANES = 56
 SHORTEST_BLOCK = 4
 _PIECE_ROWS, _FEWEST_PIECES = 2**16, 4  # a piece's working arrays stay in the cache
-_ACCELERATOR_STEPS, _ACCELERATOR_LANES = 17, 2**18
+_FEWEST_KERNELS, _ROWS_PER_KERNEL = 8, 2**19
 _PADDING = 0b111  # as flags
 
 
@@ -31,14 +32,11 @@ class _Layout(NamedTuple):
     """Between [T, ...] and [L, ..., B], in which each lane holds a block of consecutive rows."""
 
     rows: int
+    steps: int
     lanes: int
 
-    @property
-    def steps(self) -> int:
-        return self.rows if self.lanes == 1 else -(-self.rows // self.lanes) | 1
-
     def to_lanes(self, x: Array, fill: int) -> Array:
-        if self.lanes == 1:
+        if self.steps == self.rows and self.lanes == 1:
             return stored(x)[..., None]
         spare = jnp.full((self.steps * self.lanes - self.rows, *x.shape[1:]), fill, x.dtype)
         blocks = jnp.concatenate([stored(x), spare]).reshape(self.lanes, -1, *x.shape[1:])
@@ -48,16 +46,21 @@ class _Layout(NamedTuple):
         return jnp.moveaxis(x, -1, 0).reshape(-1, *x.shape[1:-1])[: self.rows]
 
 
-def fills_accelerator(chain: Chain) -> bool:
-    return chain.picks is None and len(chain.log_initial) <= SHORT_AXIS
+def _odd_steps(rows: int) -> int:
+    return -(-rows // LANES) | 1
 
 
-def _layout(chain: Chain) -> _Layout:
-    rows, states = chain.log_emission.shape
-    if not on_cpu() and fills_accelerator(chain):
-        return _Layout(rows, min(-(-rows // _ACCELERATOR_STEPS), _ACCELERATOR_LANES))
+def _layout(chain: Chain, rows: int) -> _Layout:
+    states = len(chain.log_initial)
+    if is_in_threads(chain):
+        steps = parallel_sweeps.FUSED_STEPS * max(_FEWEST_KERNELS, -(-rows // _ROWS_PER_KERNEL))
+        return _Layout(rows, steps, -(-rows // steps))
     pays = chain.picks is None and states <= MOST_STATES_IN_LANES and rows >= LANES * SHORTEST_BLOCK
-    return _Layout(rows, LANES if pays else 1)
+    return _Layout(rows, _odd_steps(rows), LANES) if pays else _Layout(rows, rows, 1)
+
+
+def is_in_threads(chain: Chain) -> bool:
+    return parallel_in_time(states := len(chain.log_initial)) and states <= parallel_sweeps.MOST_STATES
 
 
 def _flags(chain: Chain) -> Int[Array, " T"]:
@@ -101,7 +104,7 @@ class _Piece(NamedTuple):
 
 
 def _piece(chain: Chain, log_emission: Float[Array, "T K"], flags: Int[Array, " T"]) -> _Piece:
-    layout = _layout(chain)._replace(rows=len(flags))
+    layout = _layout(chain, len(flags))
     flags = layout.to_lanes(flags, _PADDING)[:, None]
     valid, restarts, ends = flags & 1 == 0, flags & 2 > 0, flags & 4 > 0
     # A state that nothing moves into, such as padding, must not set the scale.
@@ -114,14 +117,19 @@ def _piece(chain: Chain, log_emission: Float[Array, "T K"], flags: Int[Array, " 
     log_evidence += jnp.where(restarts, at_start, afterwards)
     shift = stored(finite_shift(row_max(log_evidence, axis=1))[:, None])
     evidence = on_flat(jnp.exp, log_evidence - shift)
-    return _Piece(layout, Steps(evidence, ends[:, 0], chain.picks), shift, valid, restarts)
+    picks = (
+        layout.to_lanes(chain.picks, 0) if chain.picks is not None and is_in_threads(chain) else chain.picks
+    )
+    return _Piece(layout, Steps(evidence, ends[:, 0], picks), shift, valid, restarts)
 
 
 def _run_piece(chain: Chain, piece: _Piece, edges: Edges) -> tuple[Float[Array, "K 1"], _Outcome]:
     """The prediction for the row after the piece, and the results for its own."""
     (layout, steps, shift, valid, restarts), transition = piece, jnp.exp(chain.log_transition)
-    joint, later, pairs, predicted = sweep(
-        transition, steps, edges, with_pairs=_sums_pairs_in_loop(chain, layout)
+    joint, later, pairs, predicted = (
+        parallel_sweeps.sweep(transition, steps, with_pairs=chain.picks is None)
+        if is_in_threads(chain)
+        else sweep(transition, steps, edges, with_pairs=_sums_pairs_in_loop(chain, layout))
     )
     mass = row_sum(joint, axis=1)[:, None]
     filtered = layout.to_rows(joint * stored(1 / mass))
@@ -131,7 +139,7 @@ def _run_piece(chain: Chain, piece: _Piece, edges: Edges) -> tuple[Float[Array, 
         pairs = _sum_pairs(chain, filtered, jnp.roll(ahead, -1, axis=0))
 
     # The smallest normal number over this floor is still far below the floor's own rounding error.
-    floor = float(jnp.finfo(mass.dtype).tiny) ** 0.4
+    floor = float(jnp.finfo(mass.dtype).tiny) ** 0.4 * jnp.maximum(transition.max(), 1)
     doubtful = row_max(~(joint >= floor * steps.evidence), axis=1) | ~(mass[:, 0] >= floor)
     log_predictive = jnp.where(doubtful, jnp.nan, jnp.where(valid, log(mass) + shift, 0)[:, 0])
     total = long_sum(stored(log_predictive).ravel())
@@ -145,9 +153,9 @@ def _run(chain: Chain) -> _Outcome:
     """A long chain runs a piece at a time, once a pass backwards has found the message that ends each."""
     (count, states), log_emission, flags = chain.log_emission.shape, chain.log_emission, _flags(chain)
     flat, pieces = jnp.ones((states, 1), chain.log_emission.dtype), -(-count // _PIECE_ROWS)
-    if pieces < _FEWEST_PIECES or _layout(chain).lanes == 1 or not on_cpu():
+    if pieces < _FEWEST_PIECES or _layout(chain, count).lanes == 1 or is_in_threads(chain):
         return _run_piece(chain, _piece(chain, log_emission, flags), Edges(flat, flat))[1]
-    length = LANES * _Layout(-(-count // pieces), LANES).steps  # so that no lane ends in padding
+    length = LANES * _odd_steps(-(-count // pieces))  # so that no lane ends in padding
 
     def last_rows(_: Array) -> tuple[Array, Array]:
         start, spare = (pieces - 1) * length, (0, pieces * length - count)

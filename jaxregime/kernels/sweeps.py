@@ -14,9 +14,8 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxregime.kernels.arithmetic import SHORT_AXIS, add_all, add_at, contract, normalise, row_sum
-from jaxregime.kernels.blocks import join_earlier
 from jaxregime.kernels.chain import pick, pick_rows
-from jaxregime.kernels.execution import MOST_UNROLLED_STATES, on_cpu, single_kernel
+from jaxregime.kernels.execution import MOST_UNROLLED_STATES, single_kernel
 
 _SHORTEST_HEAD, _LONGEST_HEAD = 64, 2048
 _ROUNDINGS = 32
@@ -158,29 +157,9 @@ def ahead_of(
     return _sweep_blocks(transition, steps, Edges(jnp.ones_like(ahead), ahead)).later[0]
 
 
-def _edges_in_turn(transition: Float[Array, "K K"], steps: Steps, outer: Edges) -> Edges:
-    inner = _sweep_blocks(transition, steps, outer)
-    return Edges(inner.joint[..., 0].T, jnp.hstack([inner.later[1:, :, 0].T, outer.ahead]))
-
-
-def _multiply(left: Float[Array, "2 K K"], right: Float[Array, "2 K K"]) -> Float[Array, "2 K K"]:
-    """Up to a factor, which keeps a long product from underflow."""
-    mass = row_sum(row_sum(left, axis=1) * row_sum(right))
-    return row_sum(left[:, :, None] * right.mT[:, None]) / mass[:, None, None]
-
-
-def _edges_by_doubling(transition: Float[Array, "K K"], steps: Steps, outer: Edges) -> Edges:
-    """For very many lanes. The backward messages are the forward ones of the mirrored chain."""
-    products = jnp.moveaxis(_products(transition, steps), 0, -1)
-    both = jnp.stack([products, products.swapaxes(0, 1)[..., ::-1]])
-    first = jnp.stack(outer)
-    leaving = row_sum(first[:, :, None] * join_earlier(_multiply, both, products.shape[-1]), axis=1)
-    predicted, ahead = jnp.concatenate([first, (leaving / total(leaving))[..., :-1]], axis=-1)
-    return Edges(predicted, ahead[:, ::-1])
-
-
 def sweep(transition: Float[Array, "*Z K K"], steps: Steps, edges: Edges, *, with_pairs: bool) -> Sweep:
     """Both recursions, from the messages around all lanes. Several lanes need a constant transition."""
     if steps.evidence.shape[-1] > 1:
-        edges = (_edges_in_turn if on_cpu() else _edges_by_doubling)(transition, steps, edges)
+        inner = _sweep_blocks(transition, steps, edges)
+        edges = Edges(inner.joint[..., 0].T, jnp.hstack([inner.later[1:, :, 0].T, edges.ahead]))
     return _sweep_from(edges, transition, steps, with_pairs=with_pairs)

@@ -107,7 +107,8 @@ def continuous(rows: Rows, name: Hashable, family: Family) -> ContinuousColumn:
         cause = "it explains nothing" if family == "given" else "it has no density"
         raise ValueError(f"Column {show(name)} is constant at {values[0]}, so {cause}. Leave it out.")
     size = np.abs(values).max() or 1.0  # squares of the raw values could overflow
-    mean, sd = float(size * (values / size).mean()), float(size * (values / size).std())
+    shrunk = values / size
+    mean, sd = float(size * shrunk.mean()), float(size * shrunk.std())
     if law is not None:
         scalable = law.measure == "density" and bool(law.locations or law.scales)
         mean, sd = mean if scalable and law.locations else 0.0, sd if scalable else 1.0

@@ -155,24 +155,41 @@ def long_chain(rng, states, rows, driven):
 
 
 @pytest.mark.parametrize(
-    ("states", "rows", "driven"),
+    ("backend", "states", "rows", "driven"),
     [
-        (1, 200, False),
-        (2, 1024, False),
-        (3, 2001, False),
-        (4, 515, False),
-        (4, 300, True),
-        (12, 300, True),
-        (70, 100, False),
+        ("cpu", 1, 200, False),
+        ("cpu", 2, 1024, False),
+        ("cpu", 3, 2001, False),
+        ("cpu", 4, 515, False),
+        ("cpu", 4, 300, True),
+        ("cpu", 12, 300, True),
+        ("cpu", 70, 100, False),
+        ("gpu", 1, 20, False),
+        ("gpu", 3, 2001, True),
+        ("gpu", 4, 515, False),
+        ("gpu", 70, 100, False),
     ],
 )
-def test_each_scaled_layout_agrees_with_log_space(x64, platform, states, rows, driven):
+def test_each_scaled_layout_agrees_with_log_space(x64, backend, states, rows, driven):
     chain = long_chain(np.random.default_rng(states), states, rows, driven)
     for name in ("run_filter", "run_smoother"):
-        fast, trusted = jax.jit(lambda chain, name=name: getattr(scaled, name)(chain))(chain)
+        with form_for(backend):
+            fast, trusted = jax.jit(lambda chain, name=name: getattr(scaled, name)(chain))(chain)
         assert trusted
         for found, expected in zip(fast, jax.jit(getattr(log_space, name))(chain), strict=True):
             np.testing.assert_allclose(found, expected, rtol=1e-9, atol=1e-12)
+
+
+def test_rare_moves_keep_the_scaled_form_in_float32(platform):
+    # Every product of two blocks is small, so one that was not scaled up again would underflow.
+    rows, rare = 2**15, 1e-7
+    emission = -40.0 * np.eye(2)[np.arange(rows) // 32 % 2]
+    moves = log([[1 - rare, rare], [rare, 1 - rare]])
+    chain = Chain(log([0.5, 0.5]), moves, emission, np.arange(rows) == 0, np.ones(rows, bool))
+    found, trusted = jax.jit(lambda chain: scaled.run_smoother(chain))(chain)
+    assert trusted
+    np.testing.assert_allclose(found.smoothed, emission == 0, atol=1e-5)
+    np.testing.assert_allclose(found.log_likelihood, np.log(0.5) + (rows // 32 - 1) * np.log(rare), rtol=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -245,17 +262,16 @@ def test_constant_and_degenerate_arguments_compile(states, rows, levels):
 @pytest.mark.parametrize(
     ("stay", "spread"), [(0.9, 3), (0.9999, 0.05)], ids=["blocks forget their start", "they remember it"]
 )
-@form_for("cpu")
-def test_long_blocks_give_what_the_plain_recursion_does(x64, stay, spread):
+def test_long_blocks_give_what_the_plain_recursion_does(x64, platform, stay, spread):
     rng, rows = np.random.default_rng(0), 40_000
     moves = stay * np.eye(3) + (1 - stay) * rng.dirichlet(np.ones(3), 3)
     first = np.isin(np.arange(rows), [0, 5, 1000, 1400])  # in a block's head, middle and tail
     chain = Chain(
         log([0.2, 0.3, 0.5]), log(moves), spread * rng.normal(size=(rows, 3)), first, np.ones(rows, bool)
     )
-    (found, trusted), expected = jax.jit(scaled.run_smoother)(chain), jax.jit(log_space.run_smoother)(chain)
+    found, trusted = jax.jit(lambda chain: scaled.run_smoother(chain))(chain)
     assert trusted
-    for ours, plain in zip(found, expected, strict=True):
+    for ours, plain in zip(found, jax.jit(log_space.run_smoother)(chain), strict=True):
         np.testing.assert_allclose(ours, plain, rtol=1e-9)
 
 

@@ -66,7 +66,7 @@ def test_a_data_set_that_fails_loses_none_of_the_others(monkeypatch):
 def test_a_checkpoint_serves_only_the_same_data_and_options(tmp_path, monkeypatch):
     fitted, finish = [], fitting.finish
     monkeypatch.setattr(
-        fitting, "finish", lambda choices, prior: fitted.extend(choices) or finish(choices, prior)
+        fitting, "finish", lambda choices, *rest: fitted.extend(choices) or finish(choices, *rest)
     )
 
     def new_fits(datasets, **options):

@@ -232,11 +232,13 @@ def test_series_of_unequal_length_are_independent():
         np.testing.assert_allclose(ahead.loc[name], fit.forecast(part.assign(id=0), steps=2))
 
 
-@pytest.mark.parametrize("stacked", [False, True])
-def test_fit_many_gives_the_separate_fits(monkeypatch, stacked):
+@pytest.mark.parametrize("stacked_on", [None, "accelerators", pytest.param("cores", marks=pytest.mark.slow)])
+def test_fit_many_gives_the_separate_fits(monkeypatch, stacked_on):
     frames = [two_means(seed, rows) for seed, rows in enumerate([100, 300, 40])]
     alone = [jxr.fit(frame, jxr.hmm(2), restarts=3) for frame in frames]
-    if stacked:
+    if stacked_on == "cores":
+        monkeypatch.setattr(restarts, "_FEWEST_STACKED", 3)
+    if stacked_on == "accelerators":
         monkeypatch.setattr(batches, "accelerators", lambda: jax.devices()[:1] * 2)
         monkeypatch.setattr(batches, "_CELLS_FOR_ACCELERATOR", 0)
     monkeypatch.setattr(fitting, "_MOST_STARTS_HELD", 6)
