@@ -92,15 +92,25 @@ def sample_path(model: RegimeModel, series: Series, key: PRNGKeyArray) -> Int[Ar
     return _regimes_on(model, paths.sample_path(to_chain(model, series), key))
 
 
+def _moved(chain: Chain, result: Filtered, origins: Int[Array, " O"]) -> Float[Array, "O S"]:
+    move = jnp.exp(pick(chain.log_transition, None if chain.picks is None else chain.picks[origins]))
+    return contract("...i,...ij->...j", result.filtered[origins], move)
+
+
 def next_states(
     model: RegimeModel, series: Series, origins: Int[Array, " O"]
 ) -> tuple[Filtered, Float[Array, "O S"]]:
     """The filter, and P(the next row's state | the rows up to each origin)."""
     chain = to_chain(model, series)
-    move = jnp.exp(pick(chain.log_transition, None if chain.picks is None else chain.picks[origins]))
     result = forward_backward.run_filter(chain)
-    following = contract("...i,...ij->...j", result.filtered[origins], move)
-    return result._replace(filtered=by_regime(result.filtered, model.regimes)), following
+    return result._replace(filtered=by_regime(result.filtered, model.regimes)), _moved(chain, result, origins)
+
+
+def predicted_states(model: RegimeModel, series: Series) -> Float[Array, "T S"]:
+    """P(each row's state | the earlier rows)."""
+    chain = to_chain(model, series)
+    moved = _moved(chain, forward_backward.run_filter(chain), jnp.arange(len(chain.first)) - 1)
+    return jnp.where(chain.restarts[:, None], jnp.exp(chain.log_initial)[None], moved)
 
 
 def states_ahead(

@@ -10,6 +10,7 @@ from jaxtyping import Array, Float
 from jaxregime.kernels.arithmetic import contract
 from jaxregime.kernels.semi_markov import smoothing
 from jaxregime.kernels.semi_markov.carry import carry
+from jaxregime.model import markov
 from jaxregime.model.ages import over_enough_ages
 from jaxregime.model.regime_model import RegimeModel, matched
 from jaxregime.model.spells import to_spells
@@ -22,19 +23,23 @@ _ROWS_AT_ONCE = 1024
 @functools.partial(jax.jit, static_argnames="ages")
 def _residuals(model: RegimeModel, series: Series, ages: int) -> tuple[Float[Array, "T C"], Float[Array, ""]]:
     model, series = matched(model, series)
-    spells, limits, values = to_spells(model, series, ages), jnp.finfo(series.values.dtype), series.values
+    if model.duration is None:
+        predicted, doubt = markov.predicted_states(model, series), jnp.zeros(())
+    else:
+        spells = to_spells(model, series, ages)
+        predicted, doubt = carry(spells).predicted, smoothing.run_filter(spells).doubt
+    limits, values = jnp.finfo(series.values.dtype), series.values
     if (circular := model.emission.marginals().circular) is not None:
         values = jnp.where(circular[None], Angle().constrain(values, values), values)
 
     def of_row(row: tuple[Array, Array, Inputs]) -> Float[Array, " C"]:
         states, values, given = row
         just_below = values - jnp.maximum(2 * limits.eps * jnp.abs(values), limits.tiny**0.5)
-        both = jax.vmap(model.emission.cdf, (0, None))(jnp.stack([just_below, values]), given)
-        return contract("s,sc->c", states, both.mean(axis=0))
+        below, up_to = jax.vmap(model.emission.cdf, (0, None))(jnp.stack([just_below, values]), given)
+        return contract("s,sc->c", states, (below + up_to) / 2)
 
-    probs = jax.lax.map(of_row, (carry(spells).predicted, values, series.inputs), batch_size=_ROWS_AT_ONCE)
+    probs = jax.lax.map(of_row, (predicted, values, series.inputs), batch_size=_ROWS_AT_ONCE)
     scored = series.observed & series.valid[:, None] & (True if series.unscored is None else ~series.unscored)
-    doubt = jnp.zeros(()) if model.duration is None else smoothing.run_filter(spells).doubt
     return jnp.where(scored, ndtri(jnp.clip(probs, limits.eps, 1 - limits.eps)), jnp.nan), doubt
 
 

@@ -27,12 +27,13 @@ _MISSING = {  # in any letter case
     for letters in itertools.product(*zip(word, word.upper(), strict=True))
 }
 
-Lines = dict[int, list[str]]  # the cells of each line that has any, by its number
+# The cells of each line that has any, by its number. The garbage collector would keep visiting lists.
+Lines = dict[int, tuple[str, ...]]
 
 
 def _split(text: str, separator: str) -> Lines:
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
-    return {reader.line_num: [cell.strip() for cell in row] for row in reader if "".join(row).strip()}  # noqa: B035
+    return {reader.line_num: cells for row in reader if any(cells := tuple(map(str.strip, row)))}  # noqa: B035
 
 
 def _usual_width(lines: Lines) -> tuple[int, int]:
@@ -75,16 +76,16 @@ def _cells(lines: Lines) -> pd.DataFrame:
         if len(row) > len(names) and any(row[len(names) :]):
             raise ValueError(f"Line {number} has {len(row)} cells, and the header has {len(names)}.")
     cells = pd.DataFrame([row[: len(names)] for row in body.values()], list(body), dtype=object)
-    cells = cells.reindex(columns=range(len(names))).fillna("").set_axis(names, axis=1)
+    cells = cells.reindex(columns=range(len(names))).fillna("").set_axis(list(names), axis=1)
     if cells.iloc[:2, 0].str.lower().tolist() == [
         "ticker",
         "date",
     ]:  # yfinance heads the dates two lines lower
         tickers = cells.iloc[0, 1:].tolist()
-        names = [
+        names = tuple(
             f"{ticker} {name}" if len(set(tickers)) > 1 else name
             for ticker, name in zip(tickers, names[1:], strict=True)
-        ]
+        )
         cells = cells.iloc[2:].set_axis(["Date", *names], axis=1)
     cells = cells.loc[:, (cells.columns != "") | (cells.to_numpy() != "").any(axis=0)]
     if cells.columns.has_duplicates:
@@ -135,7 +136,7 @@ def _read_spreadsheet(path: Path, sheet: str | None) -> pd.DataFrame:
         raise ValueError(f"The file is not a spreadsheet ({error}).") from error
     if len(filled := [name for name, cells in sheets.items() if cells.size]) > 1:
         raise ValueError(f"The sheets {', '.join(map(repr, filled))} all hold cells. Name one with sheet=.")
-    rows = (list(map(_as_text, row)) for name in filled for row in sheets[name].fillna("").to_numpy())
+    rows = (tuple(map(_as_text, row)) for name in filled for row in sheets[name].fillna("").to_numpy())
     return _typed(_cells({number: row for number, row in enumerate(rows, 1) if any(row)}), ",")
 
 

@@ -85,7 +85,8 @@ def as_rows(data: Data, names: Sequence[Hashable]) -> Data:
     if isinstance(data, Mapping):
         return pd.DataFrame([data])
     if np.ndim(data) == 0 or (np.shape(data) == (len(names),) and not isinstance(data, pd.Series)):
-        return np.array(data, object).reshape(1, -1)
+        is_float = isinstance(data, float | np.ndarray) and np.asarray(data).dtype.kind == "f"
+        return np.asanyarray(data, None if is_float else object).reshape(1, -1)  # objects are slow to check
     return data
 
 

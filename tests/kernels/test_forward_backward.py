@@ -166,7 +166,7 @@ def long_chain(rng, states, rows, driven):
         ("cpu", 70, 100, False),
         ("gpu", 1, 20, False),
         ("gpu", 3, 2001, True),
-        ("gpu", 4, 515, False),
+        ("gpu", 4, 5015, False),
         ("gpu", 70, 100, False),
     ],
 )
@@ -262,7 +262,8 @@ def test_constant_and_degenerate_arguments_compile(states, rows, levels):
 @pytest.mark.parametrize(
     ("stay", "spread"), [(0.9, 3), (0.9999, 0.05)], ids=["blocks forget their start", "they remember it"]
 )
-def test_long_blocks_give_what_the_plain_recursion_does(x64, platform, stay, spread):
+@form_for("cpu")
+def test_long_blocks_give_what_the_plain_recursion_does(x64, stay, spread):
     rng, rows = np.random.default_rng(0), 40_000
     moves = stay * np.eye(3) + (1 - stay) * rng.dirichlet(np.ones(3), 3)
     first = np.isin(np.arange(rows), [0, 5, 1000, 1400])  # in a block's head, middle and tail

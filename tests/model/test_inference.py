@@ -8,6 +8,7 @@ from jax.flatten_util import ravel_pytree
 from scipy import stats
 
 import jaxregime as jxr
+from jaxregime.model.markov import predicted_states
 from jaxregime.parts.supports import constrain, unconstrain
 from tests.enumeration import enumerate_chain, marginals, path_probabilities
 from tests.examples import KINDS, random_gaussian, random_model, with_gaps
@@ -197,3 +198,14 @@ def test_a_traced_level_out_of_range_is_never_silent(kind, level):
 def test_bad_arrays_are_refused(build, message):
     with pytest.raises(ValueError, match=message):
         build(random_model(np.random.default_rng(0), "gbn"))
+
+
+@pytest.mark.parametrize("levels", [COMPLETE, GAPPY], ids=["complete", "gaps"])
+def test_a_predicted_state_is_that_of_an_empty_row_after_the_earlier_ones(levels):
+    model = random_model(np.random.default_rng(0), "gbn", regimes=3)
+    twice = jxr.make_series(model, levels=np.tile(levels, (2, 1)), first=np.arange(10) == 5)
+    predicted = np.reshape(jax.jit(predicted_states)(model, twice), (2, 5, 3))
+    for row in range(5):
+        paths, weights = path_probabilities(model, np.vstack([levels[:row], [-1, -1, -1]]))
+        expected = np.bincount(paths[:, -1], weights) / weights.sum()
+        np.testing.assert_allclose(predicted[:, row], [expected] * 2, atol=1e-12)

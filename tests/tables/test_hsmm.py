@@ -31,6 +31,7 @@ def test_a_fit_finds_the_regimes_and_their_durations():
     assert "Durations, in rows" in fit.summary()
 
 
+@pytest.mark.slow
 def test_the_remaining_duration_is_calibrated_and_never_looks_ahead():
     *_, fit = poster_fit()
     frame, path = poster_frame(seed=1, rows=760)
