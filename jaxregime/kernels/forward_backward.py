@@ -12,6 +12,7 @@ from jaxregime.kernels import log_space, parallel, scaled
 from jaxregime.kernels.arithmetic import long_sum
 from jaxregime.kernels.chain import Chain, Filtered, Smoothed
 from jaxregime.kernels.execution import parallel_in_time, stored, with_fallback
+from jaxregime.kernels.layouts import is_in_threads
 from jaxregime.kernels.sharding import is_sharded, on_each_device
 
 
@@ -21,9 +22,10 @@ def _settled(chain: Chain) -> Chain:
 
 
 def _run(chain: Chain, fast: Callable, in_parallel: Callable, in_turn: Callable) -> Any:
+    """The scaled form where it suits the device, backed by one of the two forms in logs."""
     if not parallel_in_time(len(chain.log_initial)):
         return with_fallback(fast, in_turn)(_settled(chain))
-    return with_fallback(fast, in_parallel)(chain) if scaled.is_in_threads(chain) else in_parallel(chain)
+    return with_fallback(fast, in_parallel)(chain) if is_in_threads(chain) else in_parallel(chain)
 
 
 @jax.custom_jvp

@@ -13,7 +13,6 @@ from jaxregime.kernels.blocks import join_earlier
 from jaxregime.kernels.chain import pick
 from jaxregime.kernels.sweeps import Steps, Sweep
 
-MOST_STATES = 4
 FUSED_STEPS = 4
 
 Vector = list[Array]

@@ -14,53 +14,12 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxregime.kernels import parallel_sweeps
 from jaxregime.kernels.arithmetic import SHORT_AXIS, cross_sum, finite_shift, long_sum, row_max, row_sum
 from jaxregime.kernels.chain import Chain, Filtered, Smoothed
-from jaxregime.kernels.execution import on_flat, parallel_in_time, stored
+from jaxregime.kernels.execution import on_flat, stored
+from jaxregime.kernels.layouts import Layout, is_in_threads, layout_of, piece_length
 from jaxregime.kernels.special import log
 from jaxregime.kernels.sweeps import Edges, Steps, ahead_of, sweep
 
-# Multiplying out a block costs K times as much as a sweep, so it pays only for few states.
-MOST_STATES_IN_LANES = 4
-# Strides that are powers of two would crowd the cache, so this is not one, and blocks have an odd length.
-LANES = 56
-SHORTEST_BLOCK = 4
-_PIECE_ROWS, _FEWEST_PIECES = 2**16, 4  # a piece's working arrays stay in the cache
-_FEWEST_KERNELS, _ROWS_PER_KERNEL = 8, 2**19
 _PADDING = 0b111  # as flags
-
-
-class _Layout(NamedTuple):
-    """Between [T, ...] and [L, ..., B], in which each lane holds a block of consecutive rows."""
-
-    rows: int
-    steps: int
-    lanes: int
-
-    def to_lanes(self, x: Array, fill: int) -> Array:
-        if self.steps == self.rows and self.lanes == 1:
-            return stored(x)[..., None]
-        spare = jnp.full((self.steps * self.lanes - self.rows, *x.shape[1:]), fill, x.dtype)
-        blocks = jnp.concatenate([stored(x), spare]).reshape(self.lanes, -1, *x.shape[1:])
-        return stored(jnp.moveaxis(blocks, 0, -1))
-
-    def to_rows(self, x: Array) -> Array:
-        return jnp.moveaxis(x, -1, 0).reshape(-1, *x.shape[1:-1])[: self.rows]
-
-
-def _odd_steps(rows: int) -> int:
-    return -(-rows // LANES) | 1
-
-
-def _layout(chain: Chain, rows: int) -> _Layout:
-    states = len(chain.log_initial)
-    if is_in_threads(chain):
-        steps = parallel_sweeps.FUSED_STEPS * max(_FEWEST_KERNELS, -(-rows // _ROWS_PER_KERNEL))
-        return _Layout(rows, steps, -(-rows // steps))
-    pays = chain.picks is None and states <= MOST_STATES_IN_LANES and rows >= LANES * SHORTEST_BLOCK
-    return _Layout(rows, _odd_steps(rows), LANES) if pays else _Layout(rows, rows, 1)
-
-
-def is_in_threads(chain: Chain) -> bool:
-    return parallel_in_time(states := len(chain.log_initial)) and states <= parallel_sweeps.MOST_STATES
 
 
 def _flags(chain: Chain) -> Int[Array, " T"]:
@@ -68,7 +27,7 @@ def _flags(chain: Chain) -> Int[Array, " T"]:
     return (1 * ~chain.valid + 2 * chain.restarts + 4 * chain.ends).astype(jnp.int32)
 
 
-def _sums_pairs_in_loop(chain: Chain, layout: _Layout) -> bool:
+def _sums_pairs_in_loop(chain: Chain, layout: Layout) -> bool:
     """That is cheapest for few states, as long as a running sum stays precise."""
     per_row = chain.log_transition.ndim == 3 and chain.choices is None
     precise = layout.steps * jnp.finfo(chain.log_emission.dtype).eps < 1e-3
@@ -96,7 +55,7 @@ class _Outcome(NamedTuple):
 class _Piece(NamedTuple):
     """Some or all of a chain's rows, in lanes."""
 
-    layout: _Layout
+    layout: Layout
     steps: Steps
     shift: Float[Array, "L 1 B"]  # the log of the evidence's scale
     valid: Bool[Array, "L 1 B"]
@@ -104,7 +63,7 @@ class _Piece(NamedTuple):
 
 
 def _piece(chain: Chain, log_emission: Float[Array, "T K"], flags: Int[Array, " T"]) -> _Piece:
-    layout = _layout(chain, len(flags))
+    layout = layout_of(chain, len(flags))
     flags = layout.to_lanes(flags, _PADDING)[:, None]
     valid, restarts, ends = flags & 1 == 0, flags & 2 > 0, flags & 4 > 0
     # A state that nothing moves into, such as padding, must not set the scale.
@@ -152,16 +111,14 @@ def _run_piece(chain: Chain, piece: _Piece, edges: Edges) -> tuple[Float[Array, 
 def _run(chain: Chain) -> _Outcome:
     """A long chain runs a piece at a time, once a pass backwards has found the message that ends each."""
     (count, states), log_emission, flags = chain.log_emission.shape, chain.log_emission, _flags(chain)
-    flat, pieces = jnp.ones((states, 1), chain.log_emission.dtype), -(-count // _PIECE_ROWS)
-    if pieces < _FEWEST_PIECES or _layout(chain, count).lanes == 1 or is_in_threads(chain):
+    flat, length = jnp.ones((states, 1), log_emission.dtype), piece_length(chain)
+    if length == count:
         return _run_piece(chain, _piece(chain, log_emission, flags), Edges(flat, flat))[1]
-    length = LANES * _odd_steps(-(-count // pieces))  # so that no lane ends in padding
 
     def last_rows(_: Array) -> tuple[Array, Array]:
-        start, spare = (pieces - 1) * length, (0, pieces * length - count)
-        return jnp.pad(log_emission[start:], (spare, (0, 0))), jnp.pad(
-            flags[start:], spare, constant_values=_PADDING
-        )
+        start, spare = count - count % length, (0, length - count % length)
+        padded_flags = jnp.pad(flags[start:], spare, constant_values=_PADDING)
+        return jnp.pad(log_emission[start:], (spare, (0, 0))), padded_flags
 
     def inner_rows(start: Array) -> tuple[Array, Array]:
         return dynamic_slice_in_dim(log_emission, start, length), dynamic_slice_in_dim(flags, start, length)
@@ -180,7 +137,7 @@ def _run(chain: Chain) -> _Outcome:
         predicted, outcome = _run_piece(chain, piece_at(given[0]), Edges(predicted, given[1]))
         return predicted, (*outcome.filtered, *outcome.smoothed[2:])
 
-    starts = length * jnp.arange(pieces)
+    starts = jnp.arange(0, count, length)
     _, ends = jax.lax.scan(backward, flat, starts, reverse=True)
     _, (totals, log_predictive, filtered, smoothed, moves) = jax.lax.scan(forward, flat, (starts, ends))
     return _Outcome(

@@ -24,11 +24,11 @@ from jaxregime.parts.series import Series
 _HEATS = ((10, 3), (WARM_UP - 10, 1))  # iterations, and how many starts then go on
 
 _SAMPLED_RUNS, _RUN = 256, 512
+_FEWEST_STACKED, _MOST_STACKED_CELLS = 100, 2**12
 _rough_start = jax.jit(
     in_turn_on_cpu(rough_start), static_argnames="forbids", compiler_options=QUICK_TO_COMPILE
 )
 _QUICK_CELLS = 2**15  # a batch of fewer is done in less time than the better code takes to compile
-_FEWEST_STACKED, _MOST_STACKED_CELLS = 100, 2**12
 _quick_climb = jax.jit(
     climb, static_argnames=("optimiser", "capacity", "ages"), compiler_options=QUICK_TO_COMPILE
 )

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from scipy import special, stats
 
 import jaxregime as jxr
-from jaxregime.kernels import blocks, execution, log_space, parallel, paths, scaled
+from jaxregime.kernels import blocks, execution, layouts, log_space, parallel, paths, scaled
 from jaxregime.kernels.chain import Chain
 from jaxregime.kernels.paths import viterbi
 from jaxregime.kernels.special import digamma, log_gamma
@@ -284,11 +284,11 @@ def test_viterbi_on_a_long_series_of_odd_length(x64):
     np.testing.assert_array_equal(jax.jit(viterbi)(chain), best)
 
 
-@pytest.mark.parametrize("stay", [0.9, 0.9999])
+@pytest.mark.parametrize(("stay", "rows"), [(0.9, 1400), (0.9999, 1390)])
 @form_for("cpu")
-def test_pieces_of_a_long_chain_give_what_the_plain_recursion_does(x64, monkeypatch, stay):
-    monkeypatch.setattr(scaled, "_PIECE_ROWS", 300)  # five pieces of 280 rows
-    rng, row = np.random.default_rng(0), np.arange(1390)
+def test_pieces_of_a_long_chain_give_what_the_plain_recursion_does(x64, monkeypatch, stay, rows):
+    monkeypatch.setattr(layouts, "_PIECE_ROWS", 240)  # six pieces, which round up to five of 280 rows
+    rng, row = np.random.default_rng(0), np.arange(rows)
     moves = 0.97 * (stay * np.eye(3) + (1 - stay) * rng.dirichlet(np.ones(3), 3))  # as a pooled fit's are
     first, valid = np.isin(row, [0, 100, 560]), row < 1300  # one series starts with a piece
     chain = Chain(log([0, 0.4, 0.6]), log(moves), rng.normal(size=(len(row), 3)), first, valid)
