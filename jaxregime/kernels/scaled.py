@@ -17,9 +17,10 @@ from jaxregime.kernels.chain import Chain, Filtered, Smoothed
 from jaxregime.kernels.execution import on_flat, stored
 from jaxregime.kernels.layouts import Layout, is_in_threads, layout_of, piece_length
 from jaxregime.kernels.special import log
-from jaxregime.kernels.sweeps import Edges, Steps, ahead_of, sweep
+from jaxregime.kernels.sweeps import Edges, Steps, ahead_of, ahead_of_head, sweep
 
 _PADDING = 0b111  # as flags
+_HEADS_IN_PIECE = 56
 
 
 def _flags(chain: Chain) -> Int[Array, " T"]:
@@ -62,8 +63,9 @@ class _Piece(NamedTuple):
     restarts: Bool[Array, "L 1 B"]
 
 
-def _piece(chain: Chain, log_emission: Float[Array, "T K"], flags: Int[Array, " T"]) -> _Piece:
-    layout = layout_of(chain, len(flags))
+def _piece(
+    chain: Chain, layout: Layout, log_emission: Float[Array, "T K"], flags: Int[Array, " T"]
+) -> _Piece:
     flags = layout.to_lanes(flags, _PADDING)[:, None]
     valid, restarts, ends = flags & 1 == 0, flags & 2 > 0, flags & 4 > 0
     # A state that nothing moves into, such as padding, must not set the scale.
@@ -112,26 +114,36 @@ def _run(chain: Chain) -> _Outcome:
     """A long chain runs a piece at a time, once a pass backwards has found the message that ends each."""
     (count, states), log_emission, flags = chain.log_emission.shape, chain.log_emission, _flags(chain)
     flat, length = jnp.ones((states, 1), log_emission.dtype), piece_length(chain)
+    layout, head = layout_of(chain, length), length // _HEADS_IN_PIECE
     if length == count:
-        return _run_piece(chain, _piece(chain, log_emission, flags), Edges(flat, flat))[1]
+        return _run_piece(chain, _piece(chain, layout, log_emission, flags), Edges(flat, flat))[1]
 
     def last_rows(_: Array) -> tuple[Array, Array]:
         start, spare = count - count % length, (0, length - count % length)
         padded_flags = jnp.pad(flags[start:], spare, constant_values=_PADDING)
         return jnp.pad(log_emission[start:], (spare, (0, 0))), padded_flags
 
-    def inner_rows(start: Array) -> tuple[Array, Array]:
+    def inner_rows(start: Array, length: int = length) -> tuple[Array, Array]:
         return dynamic_slice_in_dim(log_emission, start, length), dynamic_slice_in_dim(flags, start, length)
 
     def piece_at(start: Array) -> _Piece:
         """Only the last is padded, so that the whole chain is not copied."""
-        return _piece(chain, *jax.lax.cond(start + length > count, last_rows, inner_rows, start))
+        return _piece(chain, layout, *jax.lax.cond(start + length > count, last_rows, inner_rows, start))
 
     def joined(x: Array) -> Array:
         return x.reshape(-1, *x.shape[2:])[:count]
 
     def backward(ahead: Array, start: Array) -> tuple[Array, Array]:
-        return ahead_of(jnp.exp(chain.log_transition), piece_at(start).steps, ahead), ahead
+        """A chain forgets, so a piece's first rows usually settle the message."""
+        transition, first = (
+            jnp.exp(chain.log_transition),
+            _piece(chain, Layout(head, head, 1), *inner_rows(start, head)),
+        )
+        quick, is_settled = ahead_of_head(transition, first.steps)
+        is_settled &= start + head <= count
+        return jax.lax.cond(
+            is_settled, lambda: quick, lambda: ahead_of(transition, piece_at(start).steps, ahead)
+        ), ahead
 
     def forward(predicted: Array, given: tuple) -> tuple[Array, tuple]:
         predicted, outcome = _run_piece(chain, piece_at(given[0]), Edges(predicted, given[1]))

@@ -117,17 +117,19 @@ def _products(transition: Float[Array, "K K"], steps: Steps) -> Float[Array, "B 
     return steps.run(_multiply_out, identity, transition.T, steps).T
 
 
+def _have_rank_one(products: Float[Array, "B K K"]) -> Bool[Array, ""]:
+    rank_one = row_sum(products)[:, :, None] * normalise(row_sum(products, axis=1))[:, None, :]
+    return (jnp.abs(products - rank_one) <= _ROUNDINGS * jnp.finfo(products.dtype).eps * rank_one).all()
+
+
 def _block_products(transition: Float[Array, "K K"], steps: Steps) -> Float[Array, "B K K"]:
     """A chain forgets. If the products of a block's head and tail have rank one, the middle only scales."""
     if (rows := min(len(steps.evidence) // 8, _LONGEST_HEAD)) < _SHORTEST_HEAD:
         return _products(transition, steps)
     parts = _products(transition, jax.tree.map(lambda x: jnp.concatenate([x[:rows], x[-rows:]], -1), steps))
-    by_row, by_column = row_sum(parts), row_sum(parts, axis=1)
-    rank_one = by_row[:, :, None] * normalise(by_column)[:, None, :]
-    forgets = jnp.abs(parts - rank_one) <= _ROUNDINGS * jnp.finfo(parts.dtype).eps * rank_one
-    (heads, _), (_, tails) = jnp.split(by_row, 2), jnp.split(by_column, 2)
+    (heads, _), (_, tails) = jnp.split(row_sum(parts), 2), jnp.split(row_sum(parts, axis=1), 2)
     joined = normalise(heads)[:, :, None] * normalise(tails)[:, None, :]
-    return lax.cond(forgets.all(), lambda: joined, lambda: _products(transition, steps))
+    return lax.cond(_have_rank_one(parts), lambda: joined, lambda: _products(transition, steps))
 
 
 def _sweep_from(edges: Edges, transition: Array, steps: Steps, *, with_pairs: bool) -> Sweep:
@@ -155,6 +157,14 @@ def ahead_of(
 ) -> Float[Array, "K 1"]:
     """The message to the rows before these, from that of the rows after them."""
     return _sweep_blocks(transition, steps, Edges(jnp.ones_like(ahead), ahead)).later[0]
+
+
+def ahead_of_head(
+    transition: Float[Array, "K K"], head: Steps
+) -> tuple[Float[Array, "K 1"], Bool[Array, ""]]:
+    """`ahead_of` some rows in one lane, and whether it is the same whatever follows them."""
+    product = _products(transition, head)
+    return row_sum(product).T, _have_rank_one(product)
 
 
 def sweep(transition: Float[Array, "*Z K K"], steps: Steps, edges: Edges, *, with_pairs: bool) -> Sweep:

@@ -69,7 +69,9 @@ def table():
         ]
 
     yield ["what", "measured", "target"]
-    ends = {rows: in_new_process(long_fit, rows) for rows in (10**5, 10**6, 10**7)}
+    sizes = (10**5, 10**6, 10**7)  # which take turns, since the machine's speed drifts between processes
+    seconds, peaks = np.transpose([[in_new_process(long_fit, rows) for rows in sizes] for _ in range(3)])
+    ends = dict(zip(sizes, zip(seconds.min(axis=1), peaks.max(axis=1), strict=True), strict=True))
     for rows in (10**6, 10**7):
         for what, now, before in zip(("time", "memory"), ends[rows], ends[rows // 10], strict=True):
             yield row(f"{what} of a fit, {rows:,} rows over {rows // 10:,}", now / before, 12, "x")

@@ -284,13 +284,18 @@ def test_viterbi_on_a_long_series_of_odd_length(x64):
     np.testing.assert_array_equal(jax.jit(viterbi)(chain), best)
 
 
-@pytest.mark.parametrize(("stay", "rows"), [(0.9, 1400), (0.9999, 1390)])
+@pytest.mark.parametrize(
+    ("stay", "rows"),
+    [(0.9, 1400), (0.9999, 1390), (0.01, 1390), (0.01, 1150)],
+    ids=["whole pieces", "a long memory", "a short memory", "a last piece shorter than a head"],
+)
 @form_for("cpu")
 def test_pieces_of_a_long_chain_give_what_the_plain_recursion_does(x64, monkeypatch, stay, rows):
-    monkeypatch.setattr(layouts, "_PIECE_ROWS", 240)  # six pieces, which round up to five of 280 rows
+    monkeypatch.setattr(layouts, "_PIECE_ROWS", 240)  # which rounds up to five pieces of 280 rows
+    monkeypatch.setattr(scaled, "_HEADS_IN_PIECE", 4)
     rng, row = np.random.default_rng(0), np.arange(rows)
     moves = 0.97 * (stay * np.eye(3) + (1 - stay) * rng.dirichlet(np.ones(3), 3))  # as a pooled fit's are
-    first, valid = np.isin(row, [0, 100, 560]), row < 1300  # one series starts with a piece
+    first, valid = np.isin(row, [0, 100, 560]), row < rows - 20  # one series starts with a piece
     chain = Chain(log([0, 0.4, 0.6]), log(moves), rng.normal(size=(len(row), 3)), first, valid)
     for kernel in ("run_filter", "run_smoother"):
         found, trusted = jax.jit(lambda chain, kernel=kernel: getattr(scaled, kernel)(chain))(chain)
