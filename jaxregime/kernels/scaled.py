@@ -135,15 +135,15 @@ def _run(chain: Chain) -> _Outcome:
 
     def backward(ahead: Array, start: Array) -> tuple[Array, Array]:
         """A chain forgets, so a piece's first rows usually settle the message."""
-        transition, first = (
-            jnp.exp(chain.log_transition),
-            _piece(chain, Layout(head, head, 1), *inner_rows(start, head)),
-        )
+        transition = jnp.exp(chain.log_transition)
+        first = _piece(chain, Layout(head, head, 1), *inner_rows(start, head))
         quick, is_settled = ahead_of_head(transition, first.steps)
         is_settled &= start + head <= count
-        return jax.lax.cond(
-            is_settled, lambda: quick, lambda: ahead_of(transition, piece_at(start).steps, ahead)
-        ), ahead
+
+        def from_all_rows() -> Array:
+            return ahead_of(transition, piece_at(start).steps, ahead)
+
+        return jax.lax.cond(is_settled, lambda: quick, from_all_rows), ahead
 
     def forward(predicted: Array, given: tuple) -> tuple[Array, tuple]:
         predicted, outcome = _run_piece(chain, piece_at(given[0]), Edges(predicted, given[1]))
