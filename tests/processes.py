@@ -41,12 +41,12 @@ def many(number, folder, stalls):
     log, finish = folder / f"fitted-{number}", fitting.finish
     log.write_text("")
 
-    def logged(choices, prior):
+    def logged(choices, *rest):
         if stalls and log.read_text():
             (folder / "stalled").touch()
             time.sleep(600)
         log.write_text(log.read_text() + "x" * len(choices))
-        return finish(choices, prior)
+        return finish(choices, *rest)
 
     fitting.finish, batch.cores = logged, lambda: 2  # blocks of the same size on any machine
     fits = jxr.fit_many(datasets(), jxr.hmm(2), checkpoint=folder / "kept", distributed=True, progress=False)
