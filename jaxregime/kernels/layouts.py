@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array
 
 from jaxregime.kernels.chain import Chain
@@ -58,3 +59,22 @@ def piece_length(chain: Chain) -> int:
     pieces = -(-count // _PIECE_ROWS)
     _, steps, lanes = layout_of(chain, -(-count // pieces))
     return count if pieces < _FEWEST_PIECES or lanes == 1 or is_in_threads(chain) else steps * lanes
+
+
+def inner_rows(arrays: tuple[Array, ...], start: Array, length: int) -> list[Array]:
+    """Rows that would run past the end are taken from earlier."""
+    return [lax.dynamic_slice_in_dim(x, start, length) for x in arrays]
+
+
+def padded_rows(arrays: tuple[Array, ...], fills: tuple[int, ...], start: Array, length: int) -> list[Array]:
+    """A piece. Only the last is padded, so that the whole chain is not copied."""
+    count = len(arrays[0])
+    left = count % length
+
+    def last_rows(_: Array) -> list[Array]:
+        return [
+            jnp.pad(x[count - left :], [(0, length - left)] + [(0, 0)] * (x.ndim - 1), constant_values=fill)
+            for x, fill in zip(arrays, fills, strict=True)
+        ]
+
+    return lax.cond(start + length > count, last_rows, lambda start: inner_rows(arrays, start, length), start)

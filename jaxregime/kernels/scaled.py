@@ -8,19 +8,18 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.lax import dynamic_slice_in_dim
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxregime.kernels import parallel_sweeps
 from jaxregime.kernels.arithmetic import SHORT_AXIS, cross_sum, finite_shift, long_sum, row_max, row_sum
 from jaxregime.kernels.chain import Chain, Filtered, Smoothed
 from jaxregime.kernels.execution import on_flat, stored
-from jaxregime.kernels.layouts import Layout, is_in_threads, layout_of, piece_length
+from jaxregime.kernels.layouts import Layout, inner_rows, is_in_threads, layout_of, padded_rows, piece_length
 from jaxregime.kernels.special import log
 from jaxregime.kernels.sweeps import Edges, Steps, ahead_of, ahead_of_head, sweep
 
 _PADDING = 0b111  # as flags
-_HEADS_IN_PIECE = 56
+_HEADS_IN_PIECE = 56  # a head is about a thousand rows, in which most chains forget their start
 
 
 def _flags(chain: Chain) -> Int[Array, " T"]:
@@ -112,23 +111,14 @@ def _run_piece(chain: Chain, piece: _Piece, edges: Edges) -> tuple[Float[Array, 
 
 def _run(chain: Chain) -> _Outcome:
     """A long chain runs a piece at a time, once a pass backwards has found the message that ends each."""
-    (count, states), log_emission, flags = chain.log_emission.shape, chain.log_emission, _flags(chain)
-    flat, length = jnp.ones((states, 1), log_emission.dtype), piece_length(chain)
+    (count, states), rows = chain.log_emission.shape, (chain.log_emission, _flags(chain))
+    flat, length = jnp.ones((states, 1), chain.log_emission.dtype), piece_length(chain)
     layout, head = layout_of(chain, length), length // _HEADS_IN_PIECE
     if length == count:
-        return _run_piece(chain, _piece(chain, layout, log_emission, flags), Edges(flat, flat))[1]
-
-    def last_rows(_: Array) -> tuple[Array, Array]:
-        start, spare = count - count % length, (0, length - count % length)
-        padded_flags = jnp.pad(flags[start:], spare, constant_values=_PADDING)
-        return jnp.pad(log_emission[start:], (spare, (0, 0))), padded_flags
-
-    def inner_rows(start: Array, length: int = length) -> tuple[Array, Array]:
-        return dynamic_slice_in_dim(log_emission, start, length), dynamic_slice_in_dim(flags, start, length)
+        return _run_piece(chain, _piece(chain, layout, *rows), Edges(flat, flat))[1]
 
     def piece_at(start: Array) -> _Piece:
-        """Only the last is padded, so that the whole chain is not copied."""
-        return _piece(chain, layout, *jax.lax.cond(start + length > count, last_rows, inner_rows, start))
+        return _piece(chain, layout, *padded_rows(rows, (0, _PADDING), start, length))
 
     def joined(x: Array) -> Array:
         return x.reshape(-1, *x.shape[2:])[:count]
@@ -136,7 +126,7 @@ def _run(chain: Chain) -> _Outcome:
     def backward(ahead: Array, start: Array) -> tuple[Array, Array]:
         """A chain forgets, so a piece's first rows usually settle the message."""
         transition = jnp.exp(chain.log_transition)
-        first = _piece(chain, Layout(head, head, 1), *inner_rows(start, head))
+        first = _piece(chain, Layout(head, head, 1), *inner_rows(rows, start, head))
         quick, is_settled = ahead_of_head(transition, first.steps)
         is_settled &= start + head <= count
 
